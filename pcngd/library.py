@@ -1,0 +1,85 @@
+"""`pcngd.backward`: per-class normalisation in a training loop of your own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pcngd.gradients import engine
+from pcngd.gradients.groups import Groups, groups_on_device, groups_on_host
+from pcngd.gradients.loop import Loss, cross_entropy
+from pcngd.rules.combine import unit_length
+
+
+@dataclass(frozen=True)
+class BackwardResult:
+    """What `backward` computed on the way, detached from the graph."""
+
+    loss: Tensor  # the batch's mean
+    logits: Any  # the model's output
+    norms: Tensor  # by group number: the norm of the group's mean gradient, 0 if it is absent
+
+
+def backward(
+    model: nn.Module,
+    inputs: Any,
+    targets: Any,
+    loss: Loss | None = None,
+    groups: Tensor | None = None,
+    num_groups: int | None = None,
+) -> BackwardResult:
+    """Runs `model(inputs)` and adds Σ_l g_l/‖g_l‖ to the `.grad` of every trainable parameter.
+
+    g_l is the gradient of the summed loss of group l, and its norm runs over all parameters
+    (Francazi, Baity-Jesi and Lucchi, ICML 2023).
+
+    Args:
+        loss: `loss(logits, targets)` returns one value for each example. Default: cross-entropy.
+        groups: one integer for each example, in any order. Default: the targets.
+        num_groups: one more than the largest possible group. On a GPU, it spares the host a wait.
+
+    >>> model = torch.nn.Linear(4, 3)
+    >>> result = backward(model, torch.randn(5, 4), torch.tensor([2, 2, 2, 2, 2]))
+    >>> round(float(torch.cat([p.grad.flatten() for p in model.parameters()]).norm()), 4)
+    1.0
+    """
+    device = engine.trainable(model)[0].device
+    ids = _checked_ids(targets if groups is None else groups, "targets" if groups is None else "groups")
+    grouping, numbers, count = _arrange(ids, num_groups, device)
+    done = engine.forward(model, inputs, targets, loss or cross_entropy, grouping)
+    direction, norms = done.weighted_sum(unit_length)
+    direction.add_to_grad()
+    means = norms / grouping.add_up(norms.new_ones(len(ids))).clamp(min=1)
+    mean_loss = done.losses.detach().mean()
+    by_number = means.new_zeros(count).index_copy_(0, numbers, means)
+    logits = done.logits.detach() if isinstance(done.logits, Tensor) else done.logits
+    return BackwardResult(mean_loss, logits, by_number.to(torch.promote_types(mean_loss.dtype, torch.float32)))
+
+
+def _checked_ids(ids: Any, name: str) -> Tensor:
+    fix = "pass groups=, a tensor with one integer for each example"
+    try:
+        ids = torch.as_tensor(ids)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"{name} of type {type(ids).__name__} cannot name the groups; {fix}") from None
+    if ids.numel() == 0:
+        raise ValueError("the batch is empty; pass at least one example")
+    if ids.ndim != 1 or ids.is_floating_point():
+        raise ValueError(f"{name} of shape {tuple(ids.shape)} and type {ids.dtype} cannot name the groups; {fix}")
+    return ids.long()
+
+
+def _arrange(ids: Tensor, count: int | None, device: torch.device) -> tuple[Groups, Tensor, int]:
+    """The groups, the number that the caller gave each of them, and how many numbers there are."""
+    if count is not None and count < 1:
+        raise ValueError(f"num_groups must be at least 1, not {count}")
+    if count is not None and not ids.is_cpu:
+        return groups_on_device(ids.to(device), count), torch.arange(count, device=device), count
+    numbers, compact = ids.cpu().unique(return_inverse=True)
+    lowest, highest = int(numbers[0]), int(numbers[-1])
+    if lowest < 0:
+        raise ValueError(f"group {lowest} is negative; number the groups from 0, and leave ignored examples out")
+    if count is not None and highest >= count:
+        raise ValueError(f"group {highest} does not fit num_groups={count}; raise it to {highest + 1} or more")
+    return groups_on_host(compact, len(numbers), device), numbers.to(device, non_blocking=True), count or highest + 1
