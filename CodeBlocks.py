@@ -1,0 +1,278 @@
+"""The bricks of a run: the networks, and `Bricks`, which joins one to its data and its rule."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from torch import Tensor, nn
+
+from pcngd.data.loaders import ClassLoader
+from pcngd.data.prepare import prepare
+from pcngd.errors import BadInput, choose, notice
+from pcngd.gradients.batch import Batch
+from pcngd.gradients.loop import Gradient
+from pcngd.measures.measurer import Measurer
+from pcngd.runs.folder import RunFolder
+from pcngd.runs.machine import explain_lack_of_memory, set_up_machine
+from pcngd.runs.naming import run_path
+from pcngd.runs.record import RunRecord
+from pcngd.runs.seed import clock_seed, seed_everything
+from pcngd.runs.settings import Settings, check_params
+from pcngd.training.trainer import Trainer
+
+__all__ = ["CNN", "NETS", "VGG16", "Bricks", "Linear", "MultiPerceptron", "Net", "NetSpec", "NetVariables"]
+__all__ += ["ResNet18", "ResNet32", "choose_seed"]
+
+
+class NetVariables:
+    """The measures taken of a network: the rows of its `metrics.jsonl`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.measurements: list[dict[str, Any]] = []
+
+    def record(self, measurement: dict[str, Any]) -> None:
+        self.measurements.append(measurement)
+
+    def curve(self, key: str) -> list[Any]:
+        """One measure over time, such as `curve("test/recall")` against `curve("step")`."""
+        return [measurement.get(key) for measurement in self.measurements]
+
+
+@dataclass(frozen=True)
+class NetSpec:
+    """What a network is built for, and the layers that GF and DP ask for."""
+
+    name: str
+    shape: tuple[int, ...]  # of one input
+    classes: int
+    GF: int = 0
+    DP: float = 0
+
+    def image(self, smallest: int = 1) -> tuple[int, ...]:
+        """Channels, height and width."""
+        if len(self.shape) != 3 or min(self.shape[1:]) < smallest:
+            raise BadInput(
+                f"{self.name} takes images of shape (channels, height, width), at least {smallest}×{smallest}, "
+                f"and these inputs have shape {self.shape}; use Linear or MultiPerceptron."
+            )
+        return self.shape
+
+    def group_norm(self, channels: int) -> list[nn.Module]:
+        if self.GF and channels % self.GF:
+            *most, last = (str(size) for size in range(1, channels + 1) if channels % size == 0)
+            raise BadInput(
+                f"GF={self.GF} does not divide the {channels} channels of a layer of {self.name}; "
+                f"use {', '.join(most)} or {last}, or 0 for no GroupNorm."
+            )
+        return [nn.GroupNorm(channels // self.GF, channels)] if self.GF else []
+
+    def dropout(self) -> list[nn.Module]:
+        return [nn.Dropout(self.DP)] if self.DP else []
+
+
+class Net(NetVariables, nn.Module):
+    """A subclass takes a `NetSpec`, and either passes its layers up or has a `forward` of its own."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits: Tensor = self.layers(inputs)
+        return logits
+
+
+def he(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    return without_offset(layer)
+
+
+def xavier(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+    nn.init.xavier_normal_(layer.weight)
+    return without_offset(layer)
+
+
+def without_offset(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+# ----------------------------------------------------------------------------------------------
+# DEFINE NN ARCHITECTURE: write a class here, and put its name in NETS.
+# ----------------------------------------------------------------------------------------------
+
+
+class Linear(Net):
+    def __init__(self, spec: NetSpec) -> None:
+        super().__init__(nn.Flatten(), nn.Linear(prod(spec.shape), spec.classes))
+
+
+class MultiPerceptron(Net):
+    def __init__(self, spec: NetSpec) -> None:
+        super().__init__(
+            nn.Flatten(),
+            *(he(nn.Linear(prod(spec.shape), 32)), nn.ReLU()),
+            *(he(nn.Linear(32, 32)), nn.Tanh()),
+            xavier(nn.Linear(32, spec.classes)),
+        )
+
+
+class CNN(Net):
+    def __init__(self, spec: NetSpec) -> None:
+        channels, height, width = spec.image(smallest=4)
+        super().__init__(
+            # ReLU and max-pooling commute, and this order leaves ReLU a quarter of the work.
+            *(he(nn.Conv2d(channels, 16, 5, padding=2)), nn.MaxPool2d(2), nn.ReLU()),
+            *(xavier(nn.Conv2d(16, 32, 5, padding=2)), nn.Tanh(), nn.AvgPool2d(2)),
+            nn.Flatten(),
+            xavier(nn.Linear(32 * (height // 4) * (width // 4), spec.classes)),
+        )
+
+
+class VGG16(Net):
+    STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # channels, convolutions
+
+    def __init__(self, spec: NetSpec) -> None:
+        channels = spec.image()[0]
+        layers: list[nn.Module] = []
+        for stage, (width, depth) in enumerate(self.STAGES, start=1):
+            pool = nn.AdaptiveAvgPool2d(1) if stage == len(self.STAGES) else nn.MaxPool2d(2, ceil_mode=True)
+            for place in range(1, depth + 1):
+                layers += [xavier(nn.Conv2d(channels, width, 3, padding=1)), nn.Tanh(), *spec.group_norm(width)]
+                layers += [pool] if place == depth else spec.dropout()
+                channels = width
+        super().__init__(*layers, nn.Flatten(), *spec.dropout(), xavier(nn.Linear(channels, spec.classes)))
+
+
+class Residual(nn.Module):
+    def __init__(self, spec: NetSpec, channels: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *(nn.Conv2d(channels, width, 3, stride, padding=1), *spec.group_norm(width), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(width, width, 3, padding=1), *spec.group_norm(width)),
+        )
+        self.shortcut = nn.Sequential()
+        if stride != 1 or channels != width:
+            self.shortcut = nn.Sequential(nn.Conv2d(channels, width, 1, stride), *spec.group_norm(width))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        total: Tensor = self.body(inputs) + self.shortcut(inputs)
+        return total.relu_()
+
+
+def residual_stages(spec: NetSpec, widths: tuple[int, ...], depth: int) -> list[nn.Module]:
+    """Each stage after the first halves the map. The classifier follows."""
+    layers: list[nn.Module] = []
+    channels = widths[0]
+    for width in widths:
+        for _ in range(depth):
+            layers.append(Residual(spec, channels, width, stride=1 if width == channels else 2))
+            channels = width
+    return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, spec.classes)]
+
+
+class ResNet18(Net):
+    def __init__(self, spec: NetSpec) -> None:
+        if spec.GF == 1 and max(spec.image()[1:]) <= 32:
+            notice("with GF=1, GroupNorm erases the 1×1 maps of ResNet18's last stage, and it cannot learn; raise GF.")
+        super().__init__(
+            *(nn.Conv2d(spec.image()[0], 64, 7, stride=2, padding=3), *spec.group_norm(64), nn.ReLU(inplace=True)),
+            nn.MaxPool2d(3, stride=2, padding=1),
+            *residual_stages(spec, (64, 128, 256, 512), depth=2),
+        )
+
+
+class ResNet32(Net):
+    def __init__(self, spec: NetSpec) -> None:
+        super().__init__(
+            *(nn.Conv2d(spec.image()[0], 16, 3, padding=1), *spec.group_norm(16), nn.ReLU(inplace=True)),
+            *residual_stages(spec, (16, 32, 64), depth=5),
+        )
+
+
+NETS: dict[str, Any] = {
+    "Linear": Linear,
+    "MultiPerceptron": MultiPerceptron,
+    "CNN": CNN,
+    "VGG16": VGG16,
+    "ResNet18": ResNet18,
+    "ResNet32": ResNet32,
+}
+
+# ----------------------------------------------------------------------------------------------
+# THE BRICKS
+# ----------------------------------------------------------------------------------------------
+
+
+def checked(params: Mapping[str, Any]) -> Settings:
+    settings = check_params(params)
+    return replace(settings, Architecture=choose(settings.Architecture, NETS, "Architecture"))
+
+
+def choose_seed(params: Mapping[str, Any]) -> int:
+    """The seed that was asked for, or else the one that this run began with, or else a new one."""
+    settings = checked(params)
+    if settings.seed is not None:
+        return settings.seed
+
+    def stored_or_new() -> int:
+        stored = RunFolder(run_path(settings)).stored_seed()
+        return clock_seed() if stored is None else stored
+
+    return set_up_machine(settings).from_first(stored_or_new)
+
+
+def build_net(spec: NetSpec) -> Net:
+    net: Net = NETS[spec.name](spec)
+    for setting, layer in (("GF", nn.GroupNorm), ("DP", nn.Dropout)):
+        if getattr(spec, setting) and not any(isinstance(module, layer) for module in net.modules()):
+            notice(f"{spec.name} has no {layer.__name__} layer, so {setting}={getattr(spec, setting)} changes nothing.")
+    return net
+
+
+class Bricks:
+    """Everything one run needs. Making it checks `params` and reads the data, and writes no result."""
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        seed = choose_seed(params)
+        settings = replace(checked(params), seed=seed)
+        machine = set_up_machine(settings)
+        with explain_lack_of_memory("keep fewer examples with --majority or --classes"):
+            data = prepare(settings)
+            seed_everything(seed)
+            self.model = build_net(
+                NetSpec(settings.Architecture, data.shape, len(data.names), settings.GF, settings.DP)
+            )
+            self._trainer = Trainer(self.model, data, settings, machine)
+        self._measurer = Measurer(self._trainer)
+        self._record = RunRecord(self._trainer, self._measurer, self.model.measurements)
+        self.loaders = [ClassLoader(self._trainer.batches, number) for number in range(len(data.names))]
+        self.folder = self._record.folder.path
+
+    def open_run(self) -> AbstractContextManager[None]:
+        """Takes the run's folder, and restores its checkpoint if it has one."""
+        return self._record.open()
+
+    def remaining_steps(self) -> Iterable[int]:
+        """The numbers of the steps still to take; none for a finished run."""
+        return self._record.remaining_steps()
+
+    def draw_batch(self) -> Batch:
+        return self._trainer.draw_batch()
+
+    def direction(self, batch: Batch) -> Gradient:
+        """The rule's d, as a dict from each parameter to its part."""
+        return self._trainer.direction(batch)
+
+    def update(self, direction: Gradient) -> None:
+        with self._measurer.watching_step():
+            self._trainer.update(direction)
+
+    def measure_if_due(self) -> None:
+        measurement = self._record.measure_if_due()
+        if measurement is not None:
+            self.model.record(measurement)

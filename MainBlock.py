@@ -1,0 +1,80 @@
+#!/usr/bin/env python3
+"""One run: train one network with one rule, and measure it on the way.
+
+    python3 MainBlock.py SampleIndex FolderName Dataset Architecture DataFolder LR BS GF DP [options]
+
+`--help` explains the options. PythonRunManager.sh calls this once for each run of a sweep.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from pcngd.errors import exit_status
+from pcngd.runs.command_line import read_command_line
+
+# Edit freely. An option on the command line wins.
+DEFAULTS: dict[str, Any] = {
+    # The rule and its budget
+    "algorithm": "PCNSGD+O",
+    "epochs": 10,
+    "steps": None,
+    "seed": None,
+    "refresh": 1,
+    "projection_floor": 0.01,
+    # The data
+    "classes": None,
+    "imbalance": None,
+    "profile": "exp",
+    "majority": None,
+    "data_seed": 0,
+    # Additions to the rule. With all of them off, a step is exactly its formula.
+    "optimizer": "sgd",
+    "momentum": 0.0,
+    "weight_decay": 0.0,
+    "schedule": "constant",
+    "horizon": None,
+    "augment": "none",
+    "loss": "cross-entropy",
+    "first_rule": None,
+    "first_steps": None,
+    "first_lr": None,
+    # Measuring and logging
+    "measurements": None,
+    "measure_every": None,
+    "gradient_sample": None,
+    "tau_threshold": 0.7,
+    "checkpoint_seconds": 60.0,
+    "wandb": "auto",
+    # The machine
+    "device": "auto",
+    "precision": "fp32",
+    "engine": "auto",
+    "compile": False,
+}
+
+
+def run(arguments: Sequence[str]) -> None:
+    params = read_command_line(arguments, DEFAULTS)
+
+    import CodeBlocks  # only now, so that --help and most refusals do not wait for torch
+
+    params["seed"] = CodeBlocks.choose_seed(params)
+    bricks = CodeBlocks.Bricks(params)
+
+    # The run is opened where it stopped. It saves checkpoints, and closes with its table.
+    with bricks.open_run():
+        bricks.measure_if_due()
+        for _ in bricks.remaining_steps():
+            batch = bricks.draw_batch()
+            direction = bricks.direction(batch)
+            bricks.update(direction)
+            bricks.measure_if_due()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: run(sys.argv[1:] if arguments is None else arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,28 @@
+"""Data sets by name. A reader is imported when it is used, so that refusals stay quick."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pcngd.data.source import Source
+    from pcngd.runs.settings import Settings
+
+# Balanced sets, whose name says what they hold.
+BUILT_IN = {
+    "Digits": "pcngd.data.digits:read",
+    "CIFAR10": "pcngd.data.cifar:read_cifar10",
+    "CIFAR100": "pcngd.data.cifar:read_cifar100",
+    "MNIST": "pcngd.data.mnist:read_mnist",
+    "FashionMNIST": "pcngd.data.mnist:read_fashion_mnist",
+}
+READERS = {
+    **BUILT_IN,
+    "Arrays": "pcngd.data.arrays:read",
+}
+
+
+def read_source(settings: Settings) -> Source:
+    source: Source = resolve_name(READERS[settings.Dataset])(settings)
+    return source

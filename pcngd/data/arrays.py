@@ -1,0 +1,81 @@
+"""A user's own arrays, from one `.npz` file."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from pcngd.data.source import Examples, Source
+from pcngd.errors import BadInput, notice
+from pcngd.runs.settings import Settings
+
+HOW = "save it with numpy.savez(path, x_train=…, y_train=…, x_test=…, y_test=…)"
+
+
+def read(settings: Settings) -> Source:
+    path = Path(settings.DataFolder)
+    arrays = _load(path)
+    splits = ["train", "test", *(["valid"] if {"x_valid", "y_valid"} & set(arrays) else [])]
+    missing = [key for split in splits for key in (f"x_{split}", f"y_{split}") if key not in arrays]
+    if missing:
+        raise BadInput(f"{path} lacks {missing[0]} (it holds {', '.join(arrays) or 'nothing'}); {HOW}.")
+    inputs = {split: _inputs(arrays[f"x_{split}"], f"x_{split} in {path}") for split in splits}
+    labels = {split: _labels(arrays[f"y_{split}"], f"y_{split} in {path}") for split in splits}
+    for split in splits:
+        x, y = inputs[split], labels[split]
+        if len(x) != len(y):
+            raise BadInput(f"{path} has {len(x)} rows in x_{split} and {len(y)} in y_{split}; give one label for each.")
+        if x.shape[1:] != inputs["train"].shape[1:] or (x.dtype.kind == "f") != (inputs["train"].dtype.kind == "f"):
+            kinds = [f"{part.dtype} of shape {part.shape[1:]}" for part in (x, inputs["train"])]
+            raise BadInput(f"examples in x_{split} are {kinds[0]}, and in x_train {kinds[1]}; save them alike.")
+        if y.dtype.kind != labels["train"].dtype.kind:
+            raise BadInput(f"one of y_train and y_{split} in {path} holds text and the other numbers; save them alike.")
+    if _channels_come_last(inputs["train"]):
+        notice(f"x_train has shape {inputs['train'].shape}: read as images with their channels last.")
+        inputs = {split: np.moveaxis(x, -1, 1) for split, x in inputs.items()}
+    names = np.unique(np.concatenate(list(labels.values())))
+    examples = {split: Examples.of(inputs[split], np.searchsorted(names, labels[split])) for split in splits}
+    return Source([str(name) for name in names], examples["train"], examples["test"], examples.get("valid"))
+
+
+def _load(path: Path) -> dict[str, np.ndarray]:
+    if not path.is_file():
+        raise BadInput(f"for Arrays, DataFolder must be a .npz file, and there is no file {path}; {HOW}.")
+    if not zipfile.is_zipfile(path):
+        raise BadInput(f"{path} is truncated, or is no .npz file; {HOW}.")
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return {key: np.asarray(archive[key]) for key in archive if key.startswith(("x", "y", "X", "Y", "arr"))}
+    except Exception as error:  # a broken archive can raise nearly anything
+        if "allow_pickle" in str(error):
+            raise BadInput(
+                f"{path} holds Python objects, which could run code when loaded; "
+                "save text labels with .astype(str), and inputs with .astype(float)."
+            ) from None
+        raise BadInput(f"{path} is damaged ({error}); {HOW}.") from None
+
+
+def _inputs(x: np.ndarray, what: str) -> np.ndarray:
+    if x.dtype.kind not in "fiub" or not 1 <= x.ndim <= 4 or x.size == 0:
+        raise BadInput(f"{what} is {x.dtype} of shape {x.shape}; give numbers, with one row or image for each example.")
+    if x.dtype.kind == "f" and not np.isfinite(x).all():
+        row = np.flatnonzero(~np.isfinite(x).reshape(len(x), -1).all(1))[0]
+        raise BadInput(f"{what} has NaN or infinity in row {row}; fill or remove such values.")
+    x = x.astype(x.dtype.newbyteorder("="), copy=False)
+    return x[:, None] if x.ndim in (1, 3) else x
+
+
+def _labels(y: np.ndarray, what: str) -> np.ndarray:
+    y = y[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y
+    if y.ndim != 1:
+        raise BadInput(f"{what} has shape {y.shape}; give one label for each example (for one-hot rows, their argmax).")
+    if y.dtype.kind in "US":
+        return np.char.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y
+    if y.dtype.kind not in "fiub" or not (np.isfinite(y) & (y == np.round(y.astype(float)))).all():
+        raise BadInput(f"{what} holds labels that are neither whole numbers nor text; give each example its class.")
+    return y.astype(np.int64)
+
+
+def _channels_come_last(x: np.ndarray) -> bool:
+    """Pixels as image libraries hold them. Floats are never rearranged."""
+    return x.ndim == 4 and x.dtype.kind != "f" and x.shape[-1] in (1, 3, 4) and x.shape[1] > 4

@@ -1,0 +1,101 @@
+"""Which examples make each batch. That depends on the seed and the step alone, so resuming needs no state."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcngd.data.on_device import Split
+from pcngd.gradients.batch import Batch
+
+
+def class_queue(count: int, length: int, key: Sequence[int]) -> np.ndarray:
+    """`length` places in a class of `count`, reshuffled each time that it runs out."""
+    passes = np.tile(np.arange(count), (-(-length // count), 1))
+    return np.random.default_rng(list(key)).permuted(passes, axis=1).ravel()[:length]
+
+
+def arrange(table: np.ndarray, queues: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """An epoch's rows, batch after batch, and each batch's classes in the order of their rows.
+
+    The largest classes come first, so that the engine finds those of equal size side by side.
+    """
+    order = np.argsort(-table, axis=1, kind="stable")
+    sizes = np.take_along_axis(table, order, axis=1)
+    starts = np.empty_like(table)
+    np.put_along_axis(starts, order, sizes.cumsum().reshape(table.shape) - sizes, axis=1)
+    lengths = table.T.ravel()
+    places = np.repeat(starts.T.ravel() - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+    rows = np.empty_like(places)
+    rows[places] = np.concatenate(queues)
+    return rows, order
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    number: int
+    rows: Tensor
+    order: np.ndarray
+    order_on_device: Tensor
+
+
+class Batches:
+    """The training batches of a rule. `table` says how many examples each class gives at each step."""
+
+    def __init__(self, train: Split, table: np.ndarray, seed: int) -> None:
+        self.train, self.table, self.seed = train, table, seed
+        self.steps = len(table)
+        self._first_row = np.cumsum([0, *train.counts])
+        self._ends = table.sum(1).cumsum()
+        self._epoch: _Epoch | None = None
+
+    def queue(self, number: int, epoch: int) -> np.ndarray:
+        """The rows that a class gives in an epoch."""
+        count, length = self.train.counts[number], int(self.table[:, number].sum())
+        whole = self.steps == 1 and length == count
+        places = np.arange(count) if whole else class_queue(count, length, (self.seed, 0, epoch, number))
+        rows: np.ndarray = self._first_row[number] + places
+        return rows
+
+    def at(self, step: int) -> Batch:
+        """The batch that follows `step` completed steps."""
+        number, within = divmod(step, self.steps)
+        if self._epoch is None or self._epoch.number != number:
+            rows, order = arrange(self.table, [self.queue(index, number) for index in range(self.table.shape[1])])
+            self._epoch = _Epoch(number, self._to_device(rows), order, self._to_device(order))
+        sizes = self.table[within, self._epoch.order[within]]
+        present, end = int(np.count_nonzero(sizes)), int(self._ends[within])
+        chosen = self._epoch.rows[end - int(sizes.sum()) : end]
+        numbers = self._epoch.order_on_device[within, :present]
+        return Batch(fetcher(self.train, chosen), tuple(sizes[:present].tolist()), numbers, len(sizes))
+
+    def examples_seen(self, step: int) -> int:
+        epochs, within = divmod(step, self.steps)
+        return epochs * int(self._ends[-1]) + (int(self._ends[within - 1]) if within else 0)
+
+    def _to_device(self, values: np.ndarray) -> Tensor:
+        tensor, device = torch.from_numpy(values), self.train.targets.device
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def fetcher(split: Split, chosen: Tensor) -> Callable[[range], tuple[Tensor, Tensor]]:
+    return lambda rows: split.take(chosen[rows.start : rows.stop])
+
+
+class ClassLoader:
+    """One class's part of each batch. The n-th pass over it yields what the n-th epoch trains on."""
+
+    def __init__(self, batches: Batches, number: int) -> None:
+        self.batches, self.number = batches, number
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        return self.batches.steps
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        train = self.batches.train
+        rows = torch.from_numpy(self.batches.queue(self.number, self.epoch)).to(train.targets.device)
+        self.epoch += 1
+        return map(train.take, rows.split(self.batches.table[:, self.number].tolist()))

@@ -1,0 +1,111 @@
+"""From a source and the data options to the three splits that a run uses."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pcngd.data import read_source
+from pcngd.data.classes import chosen_classes
+from pcngd.data.imbalance import kept_counts
+from pcngd.data.source import Examples, Source
+from pcngd.errors import notice
+from pcngd.runs.settings import Settings
+
+NUMBERS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Data:
+    """Each split is sorted by class."""
+
+    names: list[str]
+    counts: list[int]  # of training examples
+    shape: tuple[int, ...]  # of one input
+    splits: dict[str, Examples]
+    preprocessing: dict[str, Any]  # all that is needed to treat a new input alike, as JSON
+    fingerprint: str
+
+
+def prepare(settings: Settings) -> Data:
+    source = read_source(settings)
+    classes = chosen_classes(source, settings.classes)
+    members = list(classes.values())
+    train = _training_examples(source, members, settings)
+    splits = {"train": train}
+    for name, examples in _held_out(source).items():
+        places = examples.by_class(len(source.names))
+        splits[name] = _relabelled(examples, [np.concatenate([places[m] for m in merged]) for merged in members])
+        absent = [label for label, merged in classes.items() if not any(len(places[m]) for m in merged)]
+        if absent:
+            listed = ", ".join(map(repr, absent[:5])) + (f" and {len(absent) - 5} more" if len(absent) > 5 else "")
+            notice(f"the {name} split has no example of {listed}: such a recall is null, and not in the macro recall.")
+    preprocessing = {} if train.inputs.dtype.kind == "f" else _statistics(train)
+    names, counts = list(classes), np.bincount(train.labels).tolist()
+    return Data(names, counts, train.inputs.shape[1:], splits, preprocessing, _fingerprint(names, splits))
+
+
+def _training_examples(source: Source, members: list[list[int]], settings: Settings) -> Examples:
+    """Depends on the data options alone. A harder cut keeps a subset of what a milder one keeps."""
+    places = source.train.by_class(len(source.names))
+    queues = []
+    for merged in members:
+        shuffled = [
+            np.random.default_rng([settings.data_seed, member]).permutation(places[member]) for member in merged
+        ]
+        # The members take turns, so any cut draws evenly from them.
+        turns = np.concatenate([np.arange(len(queue)) for queue in shuffled])
+        queues.append(np.concatenate(shuffled)[np.argsort(turns, kind="stable")])
+    available = np.array([len(queue) for queue in queues])
+    counts = kept_counts(available, settings.imbalance, settings.profile, settings.majority)
+    return _relabelled(source.train, [np.sort(queue[:count]) for queue, count in zip(queues, counts, strict=True)])
+
+
+def _held_out(source: Source) -> dict[str, Examples]:
+    if source.valid is not None:
+        return {"valid": source.valid, "test": source.test}
+    places = source.test.by_class(len(source.names))
+    shuffled = [np.random.default_rng(number).permutation(queue) for number, queue in enumerate(places)]
+    return {
+        "valid": source.test.pick(np.concatenate([queue[: len(queue) // 2] for queue in shuffled])),
+        "test": source.test.pick(np.concatenate([queue[len(queue) // 2 :] for queue in shuffled])),
+    }
+
+
+def _relabelled(examples: Examples, places: list[np.ndarray]) -> Examples:
+    labels = np.repeat(np.arange(len(places)), [len(queue) for queue in places])
+    return Examples(examples.inputs, examples.rows[np.concatenate(places)], labels)
+
+
+def blocks(examples: Examples) -> Iterator[np.ndarray]:
+    """The inputs, a few at a time."""
+    at_once = max(1, NUMBERS_AT_ONCE // int(np.prod(examples.inputs.shape[1:])))
+    for start in range(0, len(examples.rows), at_once):
+        yield examples.inputs[examples.rows[start : start + at_once]]
+
+
+def _statistics(train: Examples) -> dict[str, list[float]]:
+    """Of each channel, or each feature of a row."""
+    channels = train.inputs.shape[1]
+    origin = train.inputs[train.rows[0]].reshape(channels, -1).mean(1)  # keeps the squares small
+    sums, squares, count = np.zeros(channels), np.zeros(channels), 0
+    for block in blocks(train):
+        centred = block.reshape(len(block), channels, -1) - origin[:, None]
+        sums += np.einsum("ncp->c", centred)
+        squares += np.einsum("ncp,ncp->c", centred, centred)
+        count += centred.size // channels
+    deviation = np.sqrt((squares / count - (sums / count) ** 2).clip(min=0))
+    return {"mean": (origin + sums / count).tolist(), "std": np.where(deviation > 1e-9, deviation, 1).tolist()}
+
+
+def _fingerprint(names: list[str], splits: dict[str, Examples]) -> str:
+    digest = hashlib.sha256(json.dumps(names).encode())
+    for examples in splits.values():
+        digest.update(f"{examples.inputs.dtype}{examples.inputs.shape[1:]}".encode())
+        digest.update(examples.labels.astype("<i8").tobytes())
+        for block in blocks(examples):
+            digest.update(np.ascontiguousarray(block).data)
+    return digest.hexdigest()

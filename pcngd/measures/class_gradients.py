@@ -1,0 +1,78 @@
+"""Measures of the classes' gradients of the plain cross-entropy."""
+
+from bisect import bisect_right
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcngd.data.loaders import fetcher
+from pcngd.errors import notice
+from pcngd.gradients.batch import Batch, BatchGradients
+from pcngd.gradients.loop import cross_entropy
+from pcngd.gradients.matrix import cosine_matrix
+from pcngd.measures.predictions import MOST_CLASSES_IN_A_MATRIX
+from pcngd.rules.batches import whole_set
+from pcngd.training.trainer import Trainer
+
+# The cosines need all classes' gradients at once: at most this many numbers (512 MiB in fp32).
+MOST_NUMBERS = 2**27
+# By default the sample is as large as this many multiply-adds of forward pass allow, and no smaller than this.
+SAMPLE_WORK, SMALLEST_SAMPLE = 5e9, 1024
+
+
+class ClassGradients:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.method = replace(trainer.method, loss=cross_entropy)
+        train, counts = trainer.splits["train"], np.array(trainer.data.counts)
+        wanted = trainer.settings.gradient_sample
+        if wanted is None:
+            wanted = max(SMALLEST_SAMPLE, int(SAMPLE_WORK / trainer.anatomy.multiply_adds))
+        self.sample_sizes: list[int] = even_sample(counts, wanted).tolist()
+        self.holds_all = (
+            len(counts) <= MOST_CLASSES_IN_A_MATRIX and len(counts) * trainer.anatomy.parameters <= MOST_NUMBERS
+        )
+        if 0 < sum(self.sample_sizes) < len(train):
+            notice(f"gradient measures use {sum(self.sample_sizes):,} of the training examples (--gradient-sample).")
+        if wanted and not self.holds_all:
+            notice(
+                f"grad/cosine and grad/projection are null: they take up to {MOST_CLASSES_IN_A_MATRIX} classes, "
+                f"whose gradients hold at most {MOST_NUMBERS:,} numbers together."
+            )
+        rows = [
+            start + np.random.default_rng(number).permutation(count)[:size]
+            for number, (start, count, size) in enumerate(
+                zip(counts.cumsum() - counts, counts, self.sample_sizes, strict=True)
+            )
+        ]
+        chosen = torch.from_numpy(np.concatenate(rows)).to(trainer.machine.device)
+        self.sample = Batch(
+            fetcher(train, chosen), tuple(self.sample_sizes), trainer.whole_set.batch.numbers, len(counts)
+        )
+
+    def measure(self) -> dict[str, Tensor | None]:
+        measures: dict[str, Tensor | None] = dict.fromkeys(["grad/norm", "grad/cosine", "grad/projection"])
+        if not any(self.sample_sizes):
+            return measures
+        trainer, phase = self.trainer, self.trainer.current_phase()
+        gradients = BatchGradients(trainer.model, self.sample, self.method)
+        if not self.holds_all:
+            gradients.weighted_sum(torch.zeros_like)
+        else:
+            matrix = gradients.matrix()
+            measures["grad/cosine"] = cosine_matrix(matrix.rows)
+            if phase.rule.batches is not whole_set:
+                # The batch that the next step will use: looking at it draws no random number.
+                batch = BatchGradients(trainer.model, phase.batches.at(trainer.step), self.method).matrix()
+                undefined = batch.norms * matrix.norms == 0
+                measures["grad/projection"] = batch.cosines_with(matrix).masked_fill(undefined, torch.nan)
+        return measures | {"grad/norm": gradients.norms.cpu() / torch.tensor(self.sample_sizes)}
+
+
+def even_sample(counts: np.ndarray, wanted: int) -> np.ndarray:
+    """The largest equal cap on the classes that keeps to `wanted` examples; at least one each, unless none is."""
+    caps = range(1, int(counts.max()) + 1)
+    cap = bisect_right(caps, wanted, key=lambda cap: counts.clip(max=cap).sum())
+    return counts.clip(max=max(cap, 1) if wanted else 0)

@@ -1,0 +1,1 @@
+"""Settings, seed, run folder, checkpoints and dashboards."""

@@ -1,0 +1,101 @@
+"""Checks of single settings. Each takes a value or its text, and returns the typed value."""
+
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pcngd.errors import BadInput, choose
+
+# The second argument is the setting's name, as the user spells it.
+Check = Callable[[Any, str], Any]
+
+LARGEST_INTEGER = 2**63 - 1
+
+
+def integer(least: int, most: int = LARGEST_INTEGER) -> Check:
+    def check(value: Any, name: str) -> int:
+        try:
+            whole = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            raise BadInput(f"{name} must be a whole number, not {value!r}.") from None
+        if not least <= whole <= most:
+            raise BadInput(
+                f"{name} must be {f'at least {least}' if whole < least else f'at most {most}'}, not {whole}."
+            )
+        return whole
+
+    return check
+
+
+def number(allowed: Callable[[float], bool], wording: str) -> Check:
+    def check(value: Any, name: str) -> float:
+        try:
+            real = float(value)
+        except (TypeError, ValueError, OverflowError):
+            real = math.nan
+        if not (math.isfinite(real) and allowed(real)):
+            raise BadInput(f"{name} must be a number {wording}, not {value}.")
+        return real
+
+    return check
+
+
+positive = number(lambda value: value > 0, "above 0")
+not_negative = number(lambda value: value >= 0, "of 0 or more")
+fraction = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
+
+
+def zero_if_negative(check: Check) -> Check:
+    """For GF and DP, where every value of 0 or less means the same."""
+    return lambda value, name: max(0, check(value, name))
+
+
+def one_of(known: Iterable[str]) -> Check:
+    return lambda value, name: choose(value, known, name.lstrip("-"))
+
+
+def with_number(known: dict[str, tuple[float, Check] | None]) -> Check:
+    """`NAME` or `NAME:NUMBER`. `known` holds the default and the check of each name's number."""
+
+    def check(value: Any, name: str) -> str:
+        kind, colon, given = str(value).partition(":")
+        kind = choose(kind, known, name.lstrip("-"))
+        takes = known[kind]
+        if takes is None and colon:
+            raise BadInput(f"{name} {kind} takes no number; leave out ':{given}'.")
+        return (
+            kind
+            if takes is None
+            else f"{kind}:{takes[1](given, f'The number in {name} {kind}') if colon else takes[0]}"
+        )
+
+    return check
+
+
+def text(value: Any, name: str) -> str:
+    words = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if not words.strip() or "\0" in words:
+        raise BadInput(f"{name} must be some text, not {words!r}.")
+    return words
+
+
+def place(value: Any, name: str) -> str:
+    return os.path.expanduser(text(value or ".", name))
+
+
+def names(value: Any, name: str) -> str:
+    return text(",".join(map(str, value)) if isinstance(value, list | tuple) else value, name)
+
+
+def switch(value: Any, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise BadInput(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def device(value: Any, name: str) -> str:
+    spelled = str(value).strip().lower()
+    return spelled if re.fullmatch(r"cuda:[0-9]{1,3}", spelled) else choose(value, ["auto", "cpu", "cuda"], "device")

@@ -1,0 +1,75 @@
+"""Reads the plain files of a run folder. The runner and the report share this; it needs no torch."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pcngd.errors import BadInput
+
+FORMAT = 1
+CONFIG, SEED, METRICS, STATUS = "config.json", "seed.txt", "metrics.jsonl", "status.json"
+WEIGHTS, CHECKPOINT = "weights.pt", "checkpoint.pt"
+
+Row = dict[str, Any]  # one measurement
+
+
+class Damaged(BadInput):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"{path} is damaged ({cause}). Nothing was overwritten: restore the file, "
+            f"or move {path.parent.name} aside to start that run again."
+        )
+
+
+def read_object(path: Path, *keys: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise Damaged(path, getattr(error, "strerror", error)) from None
+    missing = [key for key in keys if not isinstance(content, dict) or key not in content]
+    if missing:
+        raise Damaged(path, f"it lacks {missing[0]!r}")
+    return dict(content)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    written_in = read_object(folder / CONFIG, "format")["format"]
+    if written_in != FORMAT:
+        raise BadInput(f"{folder} has format {written_in}, and this version reads format {FORMAT}; upgrade pcngd.")
+    return read_object(folder / CONFIG, "algorithm", "seed", "classes", "class_counts", "data_fingerprint")
+
+
+def read_status(folder: Path) -> dict[str, Any]:
+    """`state` is unfinished, finished or diverged; `step` is where it last changed."""
+    path = folder / STATUS
+    return read_object(path, "state", "step") if path.exists() else {"state": "unfinished", "step": 0}
+
+
+def read_metrics(folder: Path) -> list[Row]:
+    """Every complete line. A last line without its end was cut short by a crash, and does not count."""
+    path = folder / METRICS
+    rows: list[Row] = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], start=1):
+        try:
+            row = json.loads(line)
+            in_order = row["step"] > (rows[-1]["step"] if rows else -1)
+        except (ValueError, KeyError, TypeError):
+            in_order = False
+        if not in_order:
+            raise Damaged(path, f"line {number} is not the next measurement")
+        rows.append(row)
+    return rows
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """After a crash or on a full disk, `path` holds its old content or the new, never a part."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

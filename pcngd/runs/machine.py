@@ -1,0 +1,120 @@
+"""The device, the precision and the processes that a run works with."""
+
+import atexit
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from pcngd.errors import BadInput, RunFailed
+from pcngd.runs.settings import Settings
+
+T = TypeVar("T")
+PATIENCE = timedelta(minutes=10)  # with another process
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    precision: str = "fp32"
+    rank: int = 0
+    processes: int = 1
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the weights, which stay in fp32 under bf16."""
+        return torch.float64 if self.precision == "fp64" else torch.float32
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16) if self.precision == "bf16" else nullcontext()
+
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else platform.machine()
+
+    def memory(self) -> int:
+        """In bytes."""
+        if self.device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        container = Path("/sys/fs/cgroup/memory.max")
+        limit = container.read_text().strip() if container.exists() else ""
+        return min(installed, int(limit)) if limit.isdigit() else installed
+
+    def finish_work(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def add_processes(self, *tensors: Tensor) -> None:
+        if self.processes > 1:
+            for tensor in tensors:
+                distributed.all_reduce(tensor)
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Runs `work` in the first process alone, and gives its result, or its refusal, to all."""
+        if self.processes == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except BadInput as error:
+                outcome[1] = str(error)
+        distributed.broadcast_object_list(outcome, src=0)
+        if outcome[1] is not None:
+            raise BadInput(outcome[1])
+        result: T = outcome[0]
+        return result
+
+
+def set_up_machine(settings: Settings) -> Machine:
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    device = _device(settings.device, int(os.environ.get("LOCAL_RANK", 0)) if processes > 1 else 0)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if settings.precision == "bf16" and not torch.cuda.is_bf16_supported():
+            raise BadInput(f"{torch.cuda.get_device_name(device)} has no bf16; use --precision fp32.")
+        # cuDNN's default would quietly round fp32 to TF32.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.precision == "bf16"
+    keep_freed_memory()
+    if processes == 1:
+        return Machine(device, settings.precision)
+    if not distributed.is_initialized():
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        atexit.register(distributed.destroy_process_group)
+    return Machine(device, settings.precision, distributed.get_rank(), processes)
+
+
+def _device(asked: str, local_rank: int) -> torch.device:
+    if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(asked.partition(":")[2] or local_rank)
+    if index >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise BadInput(f"--device {asked} needs CUDA GPU number {index}, and torch sees {found}; use --device cpu.")
+    return torch.device("cuda", index)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc gives large blocks back to the kernel, and every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+@contextmanager
+def explain_lack_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise RunFailed(f"out of memory; {advice}.") from None
+        raise

@@ -1,0 +1,1 @@
+"""The step that serves every rule, and the options around it."""

@@ -1,0 +1,65 @@
+"""What the runner finds out about a network before it trains it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+# Activations that a CPU's cache holds, in numbers, and that any GPU has room for.
+CPU_ACTIVATIONS, GPU_ACTIVATIONS = 2**22, 2**28
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    parameters: int
+    activations: int  # numbers that the layers put out for one example
+    multiply_adds: int  # in one example's forward pass
+    couples_examples: bool  # in training, one example's output depends on the others
+    has_dropout: bool
+    last_linear: nn.Linear | None
+
+    def rows_at_once(self, device: torch.device) -> int:
+        """The batch that runs fastest for its size. Each one reads all weights, so large networks want more."""
+        room = max(CPU_ACTIVATIONS, 8 * self.parameters) if device.type == "cpu" else GPU_ACTIVATIONS
+        return max(16, room // self.activations)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@torch.no_grad()
+def examine(model: nn.Module, sample: Tensor) -> Anatomy:
+    calls: list[tuple[nn.Module, int]] = []
+
+    def note(module: nn.Module, inputs: object, output: object) -> None:
+        calls.append((module, output.numel() // len(sample) if isinstance(output, Tensor) else 0))
+
+    leaves = [module for module in model.modules() if next(module.children(), None) is None]
+    hooks = [module.register_forward_hook(note) for module in leaves]
+    with evaluating(model):
+        together = model(sample)
+        for hook in hooks:
+            hook.remove()
+        # With other company, the first example must give the same output.
+        apart = model(torch.cat([sample[:1], 1 - 2 * sample[1:]]))
+    mixes = not sample.is_meta and not torch.allclose(together[0], apart[0], rtol=1e-4, atol=1e-5, equal_nan=True)
+    weighted = [(layer, size) for layer, size in calls if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)]
+    parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return Anatomy(
+        parameters,
+        sample[0].numel() + sum(size for _, size in calls),
+        max(parameters, sum(layer.weight[0].numel() * size for layer, size in weighted)),
+        mixes or any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in leaves),
+        any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0 for layer in leaves),
+        next((layer for layer, _ in reversed(calls) if isinstance(layer, nn.Linear)), None),
+    )

@@ -1,0 +1,56 @@
+"""Applies a rule's direction: x ← x − η·d, unless an option asks for more."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pcngd.gradients.loop import Gradient
+from pcngd.runs.settings import Settings
+
+
+def schedule_factor(schedule: str, step: int, horizon: int) -> float:
+    """What multiplies LR after `step` completed steps."""
+    done = step / max(1, horizon)
+    if schedule == "cosine":
+        return (1 + math.cos(math.pi * min(done, 1))) / 2
+    if schedule == "step":
+        # The long-tail recipe over 200 epochs: 5 of warm-up, then ÷100 at 160 and at 180.
+        warm_up = min(1, (step + 1) / max(1, horizon / 40))
+        return warm_up * (1 if done < 0.8 else 1e-2 if done < 0.9 else 1e-4)
+    return 1.0
+
+
+class Optimiser:
+    def __init__(self, parameters: list[Tensor], settings: Settings) -> None:
+        self.parameters = parameters
+        # Only where it is needed: torch.optim imports the compiler, which takes seconds.
+        self.inner: torch.optim.Optimizer | None = None
+        if settings.optimizer == "adam":
+            self.inner = torch.optim.Adam(parameters, settings.LR, weight_decay=settings.weight_decay)
+        elif settings.momentum or settings.weight_decay:
+            self.inner = torch.optim.SGD(parameters, settings.LR, settings.momentum, weight_decay=settings.weight_decay)
+
+    @torch.no_grad()
+    def step(self, direction: Gradient, rate: float) -> None:
+        if self.inner is None:
+            # A rate beyond fp32 would be an error here; as infinity, it is a divergence.
+            rate = rate if rate <= torch.finfo(self.parameters[0].dtype).max else math.inf
+            torch._foreach_add_(list(direction), list(direction.values()), alpha=-rate)
+            return
+        direction.add_to_grad()
+        self.inner.param_groups[0]["lr"] = rate
+        self.inner.step()
+        self.inner.zero_grad()
+
+    def forget(self) -> None:
+        if self.inner is not None:
+            self.inner.state.clear()
+
+    def state(self) -> dict[str, Any]:
+        return {} if self.inner is None else self.inner.state_dict()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if self.inner is not None:
+            self.inner.load_state_dict(state)
