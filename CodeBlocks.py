@@ -4,26 +4,31 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from math import prod
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pcngd.data.loaders import ClassLoader
-from pcngd.data.prepare import prepare
+from pcngd.data.prepare import Data, prepare
 from pcngd.errors import BadInput, choose, notice
 from pcngd.gradients.batch import Batch
 from pcngd.gradients.loop import Gradient
 from pcngd.measures.measurer import Measurer
-from pcngd.runs.folder import RunFolder
-from pcngd.runs.machine import explain_lack_of_memory, set_up_machine
+from pcngd.pretrained import Backbone, fill_backbone, prepare_for_backbone, with_features
+from pcngd.runs import files
+from pcngd.runs.folder import RunFolder, load_tensors
+from pcngd.runs.machine import Machine, explain_lack_of_memory, set_up_machine
 from pcngd.runs.naming import run_path
 from pcngd.runs.record import RunRecord
 from pcngd.runs.seed import clock_seed, seed_everything
-from pcngd.runs.settings import Settings, check_params
+from pcngd.runs.settings import Settings, check_params, is_pretrained
 from pcngd.training.trainer import Trainer
 
 __all__ = ["CNN", "NETS", "VGG16", "Bricks", "Linear", "MultiPerceptron", "Net", "NetSpec", "NetVariables"]
-__all__ += ["ResNet18", "ResNet32", "choose_seed"]
+__all__ += ["Pretrained", "ResNet18", "ResNet32", "choose_seed", "load_net"]
 
 
 class NetVariables:
@@ -50,6 +55,8 @@ class NetSpec:
     classes: int
     GF: int = 0
     DP: float = 0
+    image_size: int | None = None
+    freeze: bool = False
 
     def image(self, smallest: int = 1) -> tuple[int, ...]:
         """Channels, height and width."""
@@ -194,6 +201,19 @@ class ResNet32(Net):
         )
 
 
+class Pretrained(Net):
+    """`timm:NAME`: that network's backbone, under a new last layer."""
+
+    def __init__(self, spec: NetSpec) -> None:
+        backbone = Backbone(spec.name, spec.image(), spec.image_size)
+        super().__init__(*spec.dropout(), nn.Linear(backbone.width, spec.classes))
+        self.backbone = backbone.requires_grad_(not spec.freeze)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Takes images, or the features that the backbone made of them."""
+        return super().forward(inputs if inputs.ndim == 2 else self.backbone(inputs))
+
+
 NETS: dict[str, Any] = {
     "Linear": Linear,
     "MultiPerceptron": MultiPerceptron,
@@ -210,7 +230,9 @@ NETS: dict[str, Any] = {
 
 def checked(params: Mapping[str, Any]) -> Settings:
     settings = check_params(params)
-    return replace(settings, Architecture=choose(settings.Architecture, NETS, "Architecture"))
+    if is_pretrained(settings.Architecture):
+        return replace(settings, Architecture=settings.Architecture.strip().lower())
+    return replace(settings, Architecture=choose(settings.Architecture, [*NETS, "timm:NAME"], "Architecture"))
 
 
 def choose_seed(params: Mapping[str, Any]) -> int:
@@ -226,12 +248,61 @@ def choose_seed(params: Mapping[str, Any]) -> int:
     return set_up_machine(settings).from_first(stored_or_new)
 
 
+def new_net(spec: NetSpec) -> Net:
+    net: Net = Pretrained(spec) if is_pretrained(spec.name) else NETS[choose(spec.name, NETS, "Architecture")](spec)
+    return net
+
+
 def build_net(spec: NetSpec) -> Net:
-    net: Net = NETS[spec.name](spec)
+    net = new_net(spec)
     for setting, layer in (("GF", nn.GroupNorm), ("DP", nn.Dropout)):
         if getattr(spec, setting) and not any(isinstance(module, layer) for module in net.modules()):
             notice(f"{spec.name} has no {layer.__name__} layer, so {setting}={getattr(spec, setting)} changes nothing.")
     return net
+
+
+def net_and_data(settings: Settings, seed: int, machine: Machine) -> tuple[Net, Data]:
+    name = settings.Architecture
+    data = prepare_for_backbone(settings) if is_pretrained(name) else prepare(settings)
+    seed_everything(seed)
+    net = build_net(
+        NetSpec(name, data.shape, len(data.names), settings.GF, settings.DP, settings.image_size, settings.freeze)
+    )
+    if isinstance(net, Pretrained):
+        fill_backbone(net.backbone, settings)
+        if settings.freeze and settings.augment == "none":
+            data = with_features(data, net.backbone, machine)
+    return net, data
+
+
+def load_net(run_folder: str | PathLike[str]) -> Net:
+    """A finished run's network with its measurements, on the CPU and in evaluation mode. It needs no data."""
+    folder = Path(run_folder).expanduser()
+    config = config_of_finished_run(folder)
+    layers = {key: config[key] for key in ("GF", "DP", "image_size", "freeze") if key in config}
+    with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
+        net = new_net(NetSpec(config["Architecture"], tuple(config["input_shape"]), len(config["classes"]), **layers))
+    net.to(torch.float64 if config.get("precision") == "fp64" else torch.float32)
+    try:
+        net.load_state_dict(load_tensors(folder / files.WEIGHTS))
+    except RuntimeError:
+        raise BadInput(
+            f"{folder / files.WEIGHTS} does not fit {config['Architecture']} as now defined; restore its definition."
+        ) from None
+    net.measurements += files.read_metrics(folder)
+    return net.eval()
+
+
+def config_of_finished_run(folder: Path) -> dict[str, Any]:
+    if not (folder / files.CONFIG).is_file():
+        example = next(folder.glob(f"**/Sample*/{files.CONFIG}"), folder / "…" / "Sample1" / files.CONFIG).parent
+        raise BadInput(f"{folder} is not a run's folder; give one that holds {files.CONFIG}, such as {example}.")
+    state = files.read_status(folder)["state"]
+    if state != "finished":
+        fix = "run it again with a lower LR" if state == "diverged" else "its command, run again, finishes it"
+        raise BadInput(f"the run in {folder} is {state}, so it has no final network; {fix}.")
+    needed = files.read_object(folder / files.CONFIG, "Architecture", "input_shape", "preprocessing")
+    return files.read_config(folder) | needed
 
 
 class Bricks:
@@ -242,11 +313,7 @@ class Bricks:
         settings = replace(checked(params), seed=seed)
         machine = set_up_machine(settings)
         with explain_lack_of_memory("keep fewer examples with --majority or --classes"):
-            data = prepare(settings)
-            seed_everything(seed)
-            self.model = build_net(
-                NetSpec(settings.Architecture, data.shape, len(data.names), settings.GF, settings.DP)
-            )
+            self.model, data = net_and_data(settings, seed, machine)
             self._trainer = Trainer(self.model, data, settings, machine)
         self._measurer = Measurer(self._trainer)
         self._record = RunRecord(self._trainer, self._measurer, self.model.measurements)

@@ -28,6 +28,14 @@ DEFAULTS: dict[str, Any] = {
     "profile": "exp",
     "majority": None,
     "data_seed": 0,
+    # Your own images and tables, and pretrained networks
+    "image_size": None,
+    "freeze": False,
+    "label": None,
+    "drop_columns": None,
+    "text_columns": None,
+    "header_line": None,
+    "decimal": None,
     # Additions to the rule. With all of them off, a step is exactly its formula.
     "optimizer": "sgd",
     "momentum": 0.0,

@@ -20,7 +20,14 @@ BUILT_IN = {
 READERS = {
     **BUILT_IN,
     "Arrays": "pcngd.data.arrays:read",
+    "ImageFolder": "pcngd.data.images:read",
+    "Table": "pcngd.data.table:read",
 }
+
+
+def white_of(dataset: str) -> int:
+    """The value of a pixel at full brightness."""
+    return 16 if dataset == "Digits" else 255
 
 
 def read_source(settings: Settings) -> Source:

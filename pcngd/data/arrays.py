@@ -1,10 +1,12 @@
 """A user's own arrays, from one `.npz` file."""
 
 import zipfile
+from math import prod
 from pathlib import Path
 
 import numpy as np
 
+from pcngd.data.limits import LONGEST_SIDE, check_classes, check_columns
 from pcngd.data.source import Examples, Source
 from pcngd.errors import BadInput, notice
 from pcngd.runs.settings import Settings
@@ -34,6 +36,7 @@ def read(settings: Settings) -> Source:
         notice(f"x_train has shape {inputs['train'].shape}: read as images with their channels last.")
         inputs = {split: np.moveaxis(x, -1, 1) for split, x in inputs.items()}
     names = np.unique(np.concatenate(list(labels.values())))
+    check_classes(len(names), str(path), "give each example its class, not a measurement")
     examples = {split: Examples.of(inputs[split], np.searchsorted(names, labels[split])) for split in splits}
     return Source([str(name) for name in names], examples["train"], examples["test"], examples.get("valid"))
 
@@ -45,7 +48,14 @@ def _load(path: Path) -> dict[str, np.ndarray]:
         raise BadInput(f"{path} is truncated, or is no .npz file; {HOW}.")
     try:
         with np.load(path, allow_pickle=False) as archive:
-            return {key: np.asarray(archive[key]) for key in archive if key.startswith(("x", "y", "X", "Y", "arr"))}
+            keys = [key for key in archive if key.startswith(("x", "y", "X", "Y", "arr"))]
+            for key in keys:
+                _check_size(archive.zip, key, f"{key} in {path}")
+            return {key: np.asarray(archive[key]) for key in keys}
+    except BadInput:
+        raise
+    except MemoryError:
+        raise BadInput(f"{path} is too large for this machine's memory; save fewer or smaller examples.") from None
     except Exception as error:  # a broken archive can raise nearly anything
         if "allow_pickle" in str(error):
             raise BadInput(
@@ -53,6 +63,36 @@ def _load(path: Path) -> dict[str, np.ndarray]:
                 "save text labels with .astype(str), and inputs with .astype(float)."
             ) from None
         raise BadInput(f"{path} is damaged ({error}); {HOW}.") from None
+
+
+def _check_size(archive: zipfile.ZipFile, key: str, what: str) -> None:
+    """From the array's header, before its content is unpacked."""
+    with archive.open(f"{key}.npy") as file:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        shape = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)[0]
+    if len(shape) == 2:
+        check_columns(shape[1], what)
+    if prod(shape[1:]) > 3 * LONGEST_SIDE**2:
+        raise BadInput(
+            f"{what} has examples of shape {shape[1:]}, and the limit is the size of a colour image of "
+            f"{LONGEST_SIDE}×{LONGEST_SIDE}; scale them down."
+        )
+
+
+def read_new(path: Path) -> np.ndarray:
+    """Inputs to predict on, arranged as `read` arranges them: a `.npy` file, or `x` or `x_test` in a `.npz` file."""
+    if path.suffix.lower() == ".npz":
+        arrays = _load(path)
+        x = arrays.get("x", arrays.get("x_test"))
+        if x is None:
+            raise BadInput(f"{path} holds neither x nor x_test; save the inputs with numpy.savez(path, x=…).")
+    else:
+        try:
+            x = np.lib.format.open_memmap(path, mode="r")  # refuses Python objects
+        except Exception as error:  # a broken header can raise nearly anything
+            raise BadInput(f"{path} is no array of numbers ({error}); save it with numpy.save.") from None
+    x = _inputs(x, str(path))
+    return np.moveaxis(x, -1, 1) if _channels_come_last(x) else x
 
 
 def _inputs(x: np.ndarray, what: str) -> np.ndarray:

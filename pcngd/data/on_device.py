@@ -1,5 +1,6 @@
 """A split held on the training device, from which batches are cut without the host's help."""
 
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,11 @@ from torch import Tensor
 
 from pcngd.data.prepare import blocks
 from pcngd.data.source import Examples
+from pcngd.errors import notice
+from pcngd.runs.machine import Machine
+
+# A split that would take more of the device's memory than this stays where it is.
+LARGEST_SHARE = 1 / 3
 
 
 class Decoder:
@@ -44,22 +50,39 @@ class Decoder:
 
 
 class Split:
+    """One that is too large for the device is read from its source for each batch, and gives the same numbers."""
+
     def __init__(self, examples: Examples, classes: int, decoder: Decoder) -> None:
-        self.decoder = decoder
+        if examples.are_features:
+            decoder = Decoder(examples.inputs.shape[1:], {}, decoder.device, decoder.dtype, channels_last=False)
+        self.examples, self.decoder = examples, decoder
         self.counts: list[int] = np.bincount(examples.labels, minlength=classes).tolist()
         self.targets = torch.from_numpy(examples.labels).to(decoder.device)
-        empty = decoder.store(examples.inputs[:0])
-        self.stored = empty.new_empty(len(examples.rows), *empty.shape[1:])
-        start = 0
-        for block in blocks(examples):
-            self.stored[start : start + len(block)] = decoder.store(block)
-            start += len(block)
+        self.stored = _stored(examples, decoder)
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def take(self, rows: Tensor | range) -> tuple[Tensor, Tensor]:
         """The inputs and the targets."""
+        if self.stored is None:
+            places = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows.cpu().numpy()
+            stored = self.decoder.store(self.examples.inputs[self.examples.rows[places]])
+            return self.decoder(stored), self.targets[torch.from_numpy(places)]
         if isinstance(rows, range):
             return self.decoder(self.stored[rows.start : rows.stop]), self.targets[rows.start : rows.stop]
         return self.decoder(self.stored.index_select(0, rows)), self.targets.index_select(0, rows)
+
+
+def _stored(examples: Examples, decoder: Decoder) -> Tensor | None:
+    empty = decoder.store(examples.inputs[examples.rows[:0]])
+    shape = (len(examples.rows), *empty.shape[1:])
+    size = prod(shape) * empty.element_size()
+    if size > LARGEST_SHARE * Machine(decoder.device).memory():
+        notice(f"a split of {size / 2**30:.1f} GiB is too large for the device's memory, and is read batch by batch.")
+        return None
+    stored, start = empty.new_empty(shape), 0
+    for block in blocks(examples):
+        stored[start : start + len(block)] = decoder.store(block)
+        start += len(block)
+    return stored

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from pcngd.data import read_source
 from pcngd.data.classes import chosen_classes
 from pcngd.data.imbalance import kept_counts
 from pcngd.data.source import Examples, Source
+from pcngd.data.splits import with_all_splits
+from pcngd.data.wording import some_of
 from pcngd.errors import notice
 from pcngd.runs.settings import Settings
 
@@ -30,20 +32,27 @@ class Data:
     fingerprint: str
 
 
-def prepare(settings: Settings) -> Data:
-    source = read_source(settings)
+def prepare(settings: Settings, standardise: bool = True) -> Data:
+    """`standardise` is off for a network that brings its own input statistics."""
+    source = with_all_splits(read_source(settings))
     classes = chosen_classes(source, settings.classes)
     members = list(classes.values())
-    train = _training_examples(source, members, settings)
-    splits = {"train": train}
-    for name, examples in _held_out(source).items():
+    splits = {"train": _training_examples(source, members, settings)}
+    for name, examples in (("valid", source.valid), ("test", source.test)):
+        assert examples is not None
         places = examples.by_class(len(source.names))
         splits[name] = _relabelled(examples, [np.concatenate([places[m] for m in merged]) for merged in members])
         absent = [label for label, merged in classes.items() if not any(len(places[m]) for m in merged)]
         if absent:
-            listed = ", ".join(map(repr, absent[:5])) + (f" and {len(absent) - 5} more" if len(absent) > 5 else "")
+            listed = some_of(absent)
             notice(f"the {name} split has no example of {listed}: such a recall is null, and not in the macro recall.")
-    preprocessing = {} if train.inputs.dtype.kind == "f" else _statistics(train)
+    preprocessing: dict[str, Any] = {}
+    if source.fit:
+        encoded, preprocessing = source.fit(np.sort(splits["train"].rows))
+        splits = {name: replace(examples, inputs=encoded) for name, examples in splits.items()}
+    train = splits["train"]
+    if standardise and train.inputs.dtype.kind != "f":
+        preprocessing = _statistics(train)
     names, counts = list(classes), np.bincount(train.labels).tolist()
     return Data(names, counts, train.inputs.shape[1:], splits, preprocessing, _fingerprint(names, splits))
 
@@ -64,17 +73,6 @@ def _training_examples(source: Source, members: list[list[int]], settings: Setti
     return _relabelled(source.train, [np.sort(queue[:count]) for queue, count in zip(queues, counts, strict=True)])
 
 
-def _held_out(source: Source) -> dict[str, Examples]:
-    if source.valid is not None:
-        return {"valid": source.valid, "test": source.test}
-    places = source.test.by_class(len(source.names))
-    shuffled = [np.random.default_rng(number).permutation(queue) for number, queue in enumerate(places)]
-    return {
-        "valid": source.test.pick(np.concatenate([queue[: len(queue) // 2] for queue in shuffled])),
-        "test": source.test.pick(np.concatenate([queue[len(queue) // 2 :] for queue in shuffled])),
-    }
-
-
 def _relabelled(examples: Examples, places: list[np.ndarray]) -> Examples:
     labels = np.repeat(np.arange(len(places)), [len(queue) for queue in places])
     return Examples(examples.inputs, examples.rows[np.concatenate(places)], labels)
@@ -90,7 +88,7 @@ def blocks(examples: Examples) -> Iterator[np.ndarray]:
 def _statistics(train: Examples) -> dict[str, list[float]]:
     """Of each channel, or each feature of a row."""
     channels = train.inputs.shape[1]
-    origin = train.inputs[train.rows[0]].reshape(channels, -1).mean(1)  # keeps the squares small
+    origin = train.inputs[train.rows[:1]].reshape(channels, -1).mean(1)  # keeps the squares small
     sums, squares, count = np.zeros(channels), np.zeros(channels), 0
     for block in blocks(train):
         centred = block.reshape(len(block), channels, -1) - origin[:, None]

@@ -1,20 +1,43 @@
 """What a reader returns: a data set as it was published, before any class is chosen or cut."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Stands for a float array whose rows are computed when asked for, since all at once they can be huge."""
+
+    shape: tuple[int, int]
+    encode: Callable[[np.ndarray], np.ndarray]
+    dtype = np.dtype(np.float32)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.encode(rows)
+
+
+Inputs = np.ndarray | Encoded
+# From the rows that a run trains on to the encoding of all rows, and its description as JSON.
+Fit = Callable[[np.ndarray], tuple[Encoded, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
 class Examples:
     """Some rows of an array. Choosing among them copies no input."""
 
-    inputs: np.ndarray  # (n, features), or (n, channels, height, width)
+    inputs: Inputs  # (n, features), or (n, channels, height, width)
     rows: np.ndarray
     labels: np.ndarray  # one class number for each of `rows`
+    are_features: bool = False  # a frozen backbone's outputs, in place of its inputs
 
     @classmethod
-    def of(cls, inputs: np.ndarray, labels: np.ndarray) -> "Examples":
+    def of(cls, inputs: Inputs, labels: np.ndarray) -> "Examples":
         return cls(inputs, np.arange(len(inputs)), np.asarray(labels, dtype=np.int64))
 
     def pick(self, places: np.ndarray) -> "Examples":
@@ -32,6 +55,14 @@ class Source:
 
     names: list[str]
     train: Examples
-    test: Examples
+    test: Examples | None  # None: see `splits.with_all_splits`
     valid: Examples | None = None  # None: half of `test` serves
     superclasses: dict[str, list[int]] = field(default_factory=dict)
+    fit: Fit | None = None  # for tables, which have no inputs until the training examples are known
+
+    @classmethod
+    def of_parts(cls, names: list[str], examples: Examples, sizes: dict[str, int], fit: Fit | None = None) -> "Source":
+        """`examples` holds the splits one after the other, as many of each as `sizes` says."""
+        places = np.split(np.arange(len(examples.rows)), np.cumsum(list(sizes.values()))[:-1])
+        parts = dict(zip(sizes, map(examples.pick, places), strict=True))
+        return cls(names, parts["train"], parts.get("test"), parts.get("valid"), fit=fit)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pcngd.data import READERS
+from pcngd.data.limits import LONGEST_SIDE
 from pcngd.errors import BadInput, choose
 from pcngd.rules import RULES
 from pcngd.runs import checks
@@ -35,7 +36,7 @@ class Settings:
     SampleIndex: int = setting(1, integer(0), "the replica's number")
     FolderName: str = setting("Results", checks.place, "where results go")
     Dataset: str = setting("Digits", one_of(READERS), ", ".join(READERS))
-    Architecture: str = setting("CNN", checks.text, "a network named in CodeBlocks.py")
+    Architecture: str = setting("CNN", checks.text, "a network named in CodeBlocks.py, or timm:NAME")
     DataFolder: str = setting("Data", checks.place, "where the data are, or get downloaded to")
     LR: float = setting(0.1, positive, "learning rate")
     BS: int = setting(64, integer(1), "batch size, over all classes")
@@ -56,6 +57,16 @@ class Settings:
     profile: str = setting("exp", one_of(["exp", "step"]), "how the counts fall in between: exp or step", DATA)
     majority: int | None = setting(None, integer(1), "keep at most this many training examples of class 0", DATA)
     data_seed: int = setting(0, integer(0), "decides which training examples a cut keeps", DATA)
+
+    image_size: int | None = setting(None, integer(1, LONGEST_SIDE), "ImageFolder or timm: resize images to this side; "
+                                     "default for ImageFolder: 64, or a timm network's own", DATA)
+    freeze: bool = setting(False, checks.switch, "timm: train the last layer alone", NETWORK, alone=True)
+    label: str | None = setting(None, checks.text, "Table: the column that holds the class; default: the last", DATA)
+    drop_columns: str | None = setting(None, checks.names, "Table: leave these columns out", DATA)
+    text_columns: str | None = setting(None, checks.names, "Table: read these columns as text, whatever they hold",
+                                       DATA)
+    header_line: int | None = setting(None, integer(0), "Table: the line that names the columns; 0: none does", DATA)
+    decimal: str | None = setting(None, one_of(["point", "comma"]), "Table: the decimal mark, point or comma", DATA)
 
     optimizer: str = setting("sgd", one_of(["sgd", "adam"]), "what applies the rule's direction: sgd or adam", RULE)
     momentum: float = setting(0.0, below_one, "for sgd", RULE)
@@ -89,6 +100,7 @@ class Settings:
 
 FIELDS = {declared.name: declared for declared in fields(Settings)}
 POSITIONAL = [name for name in FIELDS if name[0].isupper()]
+TABLE_OPTIONS = ("label", "drop_columns", "text_columns", "header_line", "decimal")
 
 
 def spelling(name: str) -> str:
@@ -111,7 +123,18 @@ def check_params(params: Mapping[str, Any]) -> Settings:
     return settings
 
 
+def is_pretrained(architecture: str) -> bool:
+    return architecture.strip().lower().startswith("timm:")
+
+
 def _check_together(settings: Settings) -> None:
+    for name in TABLE_OPTIONS:
+        if getattr(settings, name) is not None and settings.Dataset != "Table":
+            raise BadInput(f"{spelling(name)} is for the Dataset Table, not {settings.Dataset}; leave it out.")
+    if settings.freeze and not is_pretrained(settings.Architecture):
+        raise BadInput("--freeze keeps a pretrained network as it is; use an Architecture timm:NAME, or leave it out.")
+    if settings.image_size and settings.Dataset != "ImageFolder" and not is_pretrained(settings.Architecture):
+        raise BadInput("--image-size is for the Dataset ImageFolder or an Architecture timm:NAME; leave it out.")
     if settings.momentum and settings.optimizer != "sgd":
         raise BadInput("--momentum is for --optimizer sgd, and adam has its own; leave one of them out.")
     if settings.horizon and settings.schedule == "constant":

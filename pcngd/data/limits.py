@@ -1,0 +1,18 @@
+"""How large a user's data may be. Each limit is far above real use: passing one nearly always means a mistake."""
+
+from pcngd.errors import BadInput
+
+MOST_CLASSES = 50_000
+MOST_COLUMNS = 100_000
+LONGEST_SIDE = 2048  # of a network's input
+MOST_PIXELS = 150_000_000  # in one image file
+
+
+def check_classes(count: int, where: str, fix: str) -> None:
+    if count > MOST_CLASSES:
+        raise BadInput(f"{where} has {count:,} classes, and the limit is {MOST_CLASSES:,}; {fix}.")
+
+
+def check_columns(count: int, where: str, fix: str = "keep fewer") -> None:
+    if count > MOST_COLUMNS:
+        raise BadInput(f"{where} has {count:,} columns, and the limit is {MOST_COLUMNS:,}; {fix}.")
