@@ -1,0 +1,60 @@
+"""`python -m pcngd report`."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from pcngd.errors import Interrupted, notice, say
+from pcngd.report.cautions import cautions
+from pcngd.report.labels import counted
+from pcngd.report.problems import load
+from pcngd.runs import checks
+from pcngd.runs.command_line import Parser
+
+# Beyond this many problems, all their figures make a page too heavy to read and slow to draw.
+MOST_PROBLEMS_IN_FULL = 8
+MOST_JOBS = 8
+
+
+def command(arguments: Sequence[str]) -> None:
+    parser = Parser(prog="python -m pcngd report", description="Writes FolderName/report/. See docs/report.md.")
+    parser.add_argument("FolderName", help="a sweep's folder, or any folder with runs below it")
+    parser.add_argument("--threshold", metavar="X", help="the macro recall that defines tau (default: the runs' own)")
+    parser.add_argument(
+        "--figures",
+        choices=["all", "overview", "none"],
+        help=f"default: all; overview where there are more than {MOST_PROBLEMS_IN_FULL} problems",
+    )
+    parser.add_argument("--jobs", metavar="N", help=f"processes that draw (default: the cores, up to {MOST_JOBS})")
+    given = parser.parse_args(arguments)
+    threshold = None if given.threshold is None else checks.fraction(given.threshold, "--threshold")
+    jobs = min(_cores(), MOST_JOBS) if given.jobs is None else checks.integer(1)(given.jobs, "--jobs")
+    try:
+        _report(checks.place(given.FolderName, "FolderName"), threshold, given.figures, jobs)
+    except KeyboardInterrupt:
+        raise Interrupted("Interrupted before the report was complete.", 2) from None
+
+
+def _report(folder: str, threshold: float | None, figures: str | None, jobs: int) -> None:
+    sweep = load(folder, threshold)
+    # After the refusals, which should not wait for matplotlib.
+    from pcngd.report.figures import FIGURES
+    from pcngd.report.write import write_report
+
+    if figures is None and len(sweep.problems) > MOST_PROBLEMS_IN_FULL:
+        figures = "overview"
+        notice(
+            f"with {len(sweep.problems)} problems, each gets its overview figure only; --figures all draws the rest."
+        )
+    page = write_report(sweep, {"overview": ["overview"], "none": []}.get(figures or "all", list(FIGURES)), jobs)
+    for problem in sweep.problems:
+        for caution in cautions(problem):
+            notice(f"{problem.name}. {caution}")
+    if sweep.left_out:
+        states = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in sweep.left_out).items())
+        notice(f"left out {counted(len(sweep.left_out), 'run')} ({states}); the page gives each one's cause.")
+    say(f"Report on {counted(sweep.finished, 'run')} in {counted(len(sweep.problems), 'problem')}: {page}")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

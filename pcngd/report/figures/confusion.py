@@ -1,0 +1,57 @@
+"""Which class is taken for which, at the end of training."""
+
+import math
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pcngd.report.figures.canvas import BELOW_PANEL, CHARACTER, INK, canvas, class_label, text_width
+from pcngd.report.problems import Problem
+from pcngd.report.statistics import mean_of_known
+
+MOST_NAMED = 20
+# Percentages are written into the cells up to this many classes, and this many cells in all panels.
+MOST_NUMBERED, MOST_CELLS = 10, 800
+
+
+def confusion(problem: Problem) -> Figure | None:
+    shares = {}
+    for method in problem.methods:
+        counts = np.array([run.metrics.confusion for run in method.best.runs])
+        if not np.isnan(counts).all():
+            with np.errstate(all="ignore"):
+                shares[method.label] = mean_of_known(counts / counts.sum(2, keepdims=True), 0)
+    if not shares:
+        return None
+    classes = len(problem.classes)
+    named = classes <= MOST_NAMED
+    ticks = list(range(0, classes, 1 if named else 10 * math.ceil(classes / 50)))
+    names = [class_label(problem.classes, number) if named else f"#{number}" for number in ticks]
+    side = 2.5 if len(shares) <= 8 or classes > MOST_NUMBERED else 1.7
+    room = max(map(text_width, names)) * 0.85
+    upright = room + CHARACTER / 2 > side / len(ticks)
+    note = "Each row is the share of a true class's test examples, from 0 (white) to 100% (dark); mean over replicas."
+    figure, panels = canvas(
+        problem.name,
+        list(shares),
+        ("predicted class", "true class"),
+        note,
+        size=(side, side),
+        left=room + 0.5,
+        gap=0.25,
+        below=BELOW_PANEL + (room - 0.1 if upright else 0),
+    )
+    for axes, share in zip(panels, shares.values(), strict=True):
+        axes.imshow(share, cmap="Blues", vmin=0, vmax=1, interpolation="none", aspect="auto")
+        axes.grid(False)
+        axes.spines[:].set_visible(True)
+        axes.set(xticks=[], yticks=[])
+        if axes.get_xlabel():
+            axes.set_xticks(ticks, names, rotation=90 if upright else 0, size=7)
+        if axes.get_ylabel():
+            axes.set_yticks(ticks, names, size=7)
+        if classes <= MOST_NUMBERED and len(shares) * classes**2 <= MOST_CELLS:
+            for row, column in np.argwhere(share >= 0.05):
+                colour, size = "white" if share[row, column] > 0.55 else INK, 6.5 if classes > 4 else 9
+                axes.text(column, row, f"{100 * share[row, column]:.0f}", ha="center", va="center", c=colour, size=size)
+    return figure

@@ -1,0 +1,87 @@
+"""Fills the page's template. All text is escaped, and the pictures are inside the page."""
+
+import base64
+import math
+import os
+from collections.abc import Mapping
+from importlib.resources import files
+
+import jinja2
+
+from pcngd.report.cautions import cautions
+from pcngd.report.figures import FIGURES
+from pcngd.report.figures.canvas import STYLE
+from pcngd.report.labels import counted
+from pcngd.report.pairs import COMPARED, all_pairs, leader_pairs
+from pcngd.report.problems import Problem, Sweep
+from pcngd.report.setting import Setting
+from pcngd.report.statistics import Estimate
+
+UNDEFINED = "–"
+OPTIONAL = {"macro_average_precision": "macro AP", "macro_roc_auc": "macro ROC AUC"}
+PIXELS_PER_INCH = 105  # on the page
+
+
+def page(sweep: Sweep, images: Mapping[str, bytes], complete: bool) -> bytes:
+    """`images` are by their path below the page. `complete` says whether all figures were asked for."""
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "percent": _percent,
+        "number": _number,
+        "difference": _difference,
+        "tau": _tau,
+        "counted": counted,
+        "relative": lambda folder: os.path.relpath(folder, sweep.folder),
+        "base64": lambda content: base64.b64encode(content).decode(),
+        "width": lambda png: round(int.from_bytes(png[16:20]) / STYLE["savefig.dpi"] * PIXELS_PER_INCH),
+    }
+    template = environment.from_string(files("pcngd.report").joinpath("page.html").read_text(encoding="utf-8"))
+    return template.render(
+        sweep=sweep,
+        title=sweep.folder.resolve().name,
+        images=images,
+        complete=complete,
+        figures=FIGURES,
+        compared=COMPARED,
+        scores_of=_scores,
+        cautions=cautions,
+        leader_pairs=leader_pairs,
+        all_pairs=all_pairs,
+    ).encode(errors="backslashreplace")
+
+
+def _scores(problem: Problem) -> dict[str, str]:
+    present = {
+        result: name
+        for result, name in OPTIONAL.items()
+        if any(method.best.estimate(result).count for method in problem.methods)
+    }
+    return COMPARED | present
+
+
+def _percent(estimate: Estimate) -> str:
+    return _number(Estimate(100 * estimate.mean, 100 * estimate.error, estimate.count), 1)
+
+
+def _number(estimate: Estimate, decimals: int, with_error: bool = True) -> str:
+    if not estimate.count:
+        return UNDEFINED
+    form = f",.{decimals}f" if abs(estimate.mean) < 1e12 else ".2e"
+    return f"{estimate.mean:{form}}" + (f" ± {estimate.error:{form}}" if with_error and estimate.count > 1 else "")
+
+
+def _difference(estimate: Estimate) -> str:
+    if not estimate.count:
+        return UNDEFINED
+    mean, low, high = (f"{100 * value:+.1f}".replace("-", "−") for value in (estimate.mean, *estimate.interval))
+    return f"{mean} [{low}, {high}]" if estimate.count > 1 else mean
+
+
+def _tau(setting: Setting) -> str:
+    if not setting.runs:
+        return UNDEFINED
+    median = f"{setting.median_tau:,.0f}" if math.isfinite(setting.median_tau) else "not reached"
+    missed = 0 < setting.reached_tau < len(setting.runs)
+    return f"{median} ({setting.reached_tau} of {len(setting.runs)})" if missed else median

@@ -1,0 +1,124 @@
+"""Groups a folder's runs: problems hold methods, which hold settings, which hold replicas."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pcngd.errors import BadInput, choose
+from pcngd.measures.dynamics import rarest
+from pcngd.report import labels
+from pcngd.report.runs import Config, LeftOut, Run, read_runs
+from pcngd.report.selection import Method
+from pcngd.report.setting import gather
+from pcngd.runs.naming import LONGEST_NAME, shortened
+
+Replica = tuple[Config, Run | LeftOut]
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Runs on the same data with the same network: only these are compared."""
+
+    name: str
+    slug: str  # its name as a folder
+    config: Config  # of one of its runs
+    methods: list[Method]  # each has a best setting
+    failed: list[Method]  # these have no finished run
+    shared_options: tuple[str, ...]
+    threshold: float
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.config["classes"])
+
+    @property
+    def counts(self) -> list[int]:
+        return list(self.config["class_counts"])
+
+    @property
+    def rarest(self) -> int:
+        return rarest(self.counts)
+
+    @property
+    def ranking(self) -> list[Method]:
+        """By validation macro recall. A method that has only survivors to show comes last."""
+        return sorted(
+            self.methods, key=lambda one: (one.best.diverged > 0, -one.best.estimate("valid_macro_recall").mean)
+        )
+
+    def method(self, name: str) -> Method:
+        """By its name or its label."""
+        known = {one.label: one for one in self.methods} | {one.name: one for one in self.methods}
+        return known[choose(name, known, "method")]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    problems: list[Problem]
+    left_out: list[LeftOut]
+
+    @property
+    def finished(self) -> int:
+        return sum(len(one.runs) for problem in self.problems for method in problem.methods for one in method.settings)
+
+
+def load(folder: str | Path, threshold: float | None = None) -> Sweep:
+    """Reads every run below `folder`. `threshold` replaces the runs' own `tau_threshold`."""
+    root = Path(folder)
+    if not root.is_dir():
+        raise BadInput(f"{root} is not a folder; give the FolderName of a sweep.")
+    left_out: list[LeftOut] = []
+    groups: dict[object, list[Replica]] = defaultdict(list)
+    for run in read_runs(root):
+        if run.config is not None:
+            groups[labels.problem_key(run.config)].append((run.config, run))
+        elif isinstance(run, LeftOut):
+            left_out.append(run)
+    if not groups and not left_out:
+        raise BadInput(f"{root} holds no runs; give the FolderName of a sweep, or start one with PythonRunManager.sh.")
+    ordered = sorted(groups.values(), key=lambda replicas: _natural(labels.problem_name(replicas[0][0])))
+    names = _distinct([labels.problem_name(replicas[0][0]) for replicas in ordered], "{} (data {})")
+    slugs = _distinct([shortened(re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-"), LONGEST_NAME) for name in names])
+    problems = [_problem(*parts, threshold) for parts in zip(names, slugs, ordered, strict=True)]
+    for problem in problems:
+        left_out += [
+            run for method in problem.methods + problem.failed for one in method.settings for run in one.left_out
+        ]
+    return Sweep(root, problems, sorted(left_out, key=lambda run: _natural(str(run.folder))))
+
+
+def _problem(name: str, slug: str, replicas: list[Replica], threshold: float | None) -> Problem:
+    if threshold is None:
+        threshold = Counter(config["tau_threshold"] for config, _ in replicas).most_common(1)[0][0]
+    tree: dict[tuple[str, tuple[str, ...]], dict[tuple[tuple[tuple[str, float], ...], Path], list[Run | LeftOut]]] = {}
+    for config, run in replicas:
+        settings = tree.setdefault((config["algorithm"], labels.method_options(config)), {})
+        settings.setdefault((tuple(labels.tuned_values(config).items()), run.folder.parent), []).append(run)
+    shared = tuple(option for option in next(iter(tree))[1] if all(option in options for _, options in tree))
+    methods = [
+        Method(
+            algorithm,
+            ", ".join([algorithm, *options]),
+            ", ".join([algorithm, *(option for option in options if option not in shared)]),
+            [gather(runs, dict(tuned), threshold) for (tuned, _), runs in sorted(tree[algorithm, options].items())],
+        )
+        for algorithm, options in sorted(tree, key=lambda key: (labels.rule_order(key[0]), key[0], len(key[1]), key[1]))
+    ]
+    finished, failed = [one for one in methods if one.candidates], [one for one in methods if not one.candidates]
+    return Problem(name, slug, replicas[0][0], finished, failed, shared, threshold)
+
+
+def _distinct(names: Sequence[str], numbered: str = "{}_{}") -> list[str]:
+    counts = Counter(names)
+    return [
+        numbered.format(name, names[: index + 1].count(name)) if counts[name] > 1 else name
+        for index, name in enumerate(names)
+    ]
+
+
+def _natural(text: str) -> str:
+    """Sorts imbalance 7 before imbalance 60."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), text)

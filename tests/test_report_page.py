@@ -1,0 +1,91 @@
+"""The page, in a real browser."""
+
+import shutil
+
+import pytest
+from synthetic_runs import write_run
+
+from pcngd.__main__ import main
+from pcngd.report.figures import FIGURES
+
+NAMES = ["猫 & $x$", "</td><script>document.title='ran'</script><img src=x>"]
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api", reason="the browser tests need playwright")
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if program is None:
+        pytest.skip("no chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=QUIET)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    def with_auc(rows):
+        rows[-1] |= {"test/macro_roc_auc": 0.9, "test/macro_average_precision": None}
+
+    folder = tmp_path_factory.mktemp("sweep")
+    for replica, (plain, normalised) in enumerate([(0.6, 0.8), (0.62, 0.84), (0.64, 0.88)]):
+        write_run(folder, replica, names=NAMES, valid=plain, test=plain)
+        write_run(folder, replica, names=NAMES, valid=normalised, test=normalised, algorithm="PCNSGD", edit=with_auc)
+    write_run(folder, names=NAMES, LR=10, state="diverged")
+    assert main(["report", str(folder), "--jobs", "2"]) == 0
+    return folder / "report"
+
+
+@pytest.fixture(scope="module")
+def opened(browser, report, tmp_path_factory):
+    """A lone copy of the page, offline, with all that it asked for and complained of."""
+    copy = tmp_path_factory.mktemp("alone") / "index.html"
+    shutil.copy(report / "index.html", copy)
+    page, events = browser.new_context(offline=True).new_page(), []
+    page.on("request", lambda request: request.url == copy.as_uri() or events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.goto(copy.as_uri())
+    return page, events
+
+
+@pytest.fixture
+def page(opened):
+    return opened[0]
+
+
+def test_page_alone_shows_every_figure_and_asks_for_nothing(opened):
+    page, events = opened
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * len(FIGURES)
+    assert events == []
+
+
+def test_every_link_leads_to_a_file_or_a_place_on_the_page(page, report):
+    links = page.evaluate("[...document.links].map(link => link.getAttribute('href'))")
+    written = {path.relative_to(report).as_posix() for path in report.rglob("*.*")}
+    assert set(links) == written - {"index.html"} | {"#left-out"}
+    assert "it diverged at step 100" in page.inner_text("#left-out")
+
+
+def test_class_names_stay_text(page):
+    page.click("summary:text('Classes')")
+    assert page.locator(".classes td.text").all_inner_texts() == NAMES
+    assert page.locator("script").count() == 0
+
+
+def test_tables_give_the_means_and_the_paired_interval(page):
+    heads = page.locator(".results th").all_inner_texts()
+    leader, rival = (
+        dict(zip(heads, row.locator("td").all_inner_texts(), strict=True))
+        for row in page.locator(".results tbody tr").all()
+    )
+    assert (leader["method"], leader["macro recall"], leader["macro ROC AUC"]) == ("PCNSGD", "84.0 ± 2.3", "90.0 ± 0.0")
+    assert (rival["τ"], rival["macro ROC AUC"], "macro AP" in heads) == ("not reached", "–", False)
+    # Differences of 20, 22 and 24: 22 ± 4.303 · 2 / √3.
+    assert page.locator(".pairs .clear").first.inner_text() == "+22.0 [+17.0, +27.0]"
+
+
+def test_page_fits_a_phone(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
