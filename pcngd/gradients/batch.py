@@ -36,6 +36,7 @@ class Method:
     rank: int = 0
     processes: int = 1
     compiled: Compiled | None = None
+    parameters: list[Tensor] | None = None  # the trainable ones, where the caller knows them
 
 
 class BatchGradients:
@@ -44,7 +45,7 @@ class BatchGradients:
     def __init__(self, model: nn.Module, batch: Batch, method: Method) -> None:
         self.model, self.batch, self.method = model, batch, method
         self.size = sum(batch.sizes)
-        self.parameters = engine.trainable(model)
+        self.parameters = method.parameters or engine.trainable(model)
         self.most_rows = method.most_rows or self.size
         may_pack = method.one_pass or method.most_rows is None
         self.plan = plan(batch.sizes, self.most_rows, may_pack, method.rank, method.processes)
@@ -112,7 +113,9 @@ class BatchGradients:
         if self.method.compiled and self.method.one_pass:
             done = self.method.compiled.forward(inputs, targets, self.method.loss, groups)
         else:
-            done = engine.forward(self.model, inputs, targets, self.method.loss, groups, self.method.one_pass)
+            done = engine.forward(
+                self.model, inputs, targets, self.method.loss, groups, self.method.one_pass, self.parameters
+            )
         self.loss += done.losses.detach().sum() / self.size
         return done
 

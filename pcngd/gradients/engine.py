@@ -40,30 +40,20 @@ class Pass:
         """Σ_l weigh(‖g_l‖)·g_l, and the norms."""
         with full_precision(self.losses):
             shares = self._shares(must_form=False)
-            squares, mass = (self.losses.new_zeros(self.groups.count, dtype=torch.float64) for _ in range(2))
-            for share in shares.values():
-                squares += share.squared_norms
-                if share.gram_mass is not None:
-                    mass += share.gram_mass
-            if self.groups.can_branch:
-                cancelled, margin = (squares < CANCELLED * mass).nonzero().flatten().tolist(), torch.zeros_like(mass)
-            else:
-                # Gram sums are in fp64 here. The margin is for rounding in the weighted sum, so that
-                # a gradient which cancels gives a shorter step and never a longer one.
-                cancelled, margin = [], 4 * torch.finfo(widen(self.losses).dtype).eps * mass.sqrt()
-
-            total, squares = Gradient(), squares.clamp(min=0)
+            squares = sum((share.squared_norms for share in shares.values()), self._zeros())
+            cancelled, margin = self._doubts(shares, squares)
+            own_passes, squares = Gradient(), squares.clamp(min=0)
             for group in range(self.groups.count) if self.slow else cancelled:
                 gradient = self._one_group(group, [*self.slow, *shares] if group in cancelled else self.slow)
                 squares[group] = gradient.squared_norm() + (0 if group in cancelled else squares[group])
-                total.add(gradient, weigh(squares[group].sqrt() + margin[group]))
+                own_passes.add(gradient, weigh(squares[group].sqrt() + margin[group]))
             norms = squares.sqrt()
             weights = weigh(norms + margin)
             if cancelled:
                 weights[cancelled] = 0
-            fast = Gradient((parameter, share.weighted_sum(weights)) for parameter, share in shares.items())
-            fast.add(total)
-            return fast, norms
+            total = Gradient((parameter, share.weighted_sum(weights)) for parameter, share in shares.items())
+            total.add(own_passes)
+            return total, norms
 
     def stacked(self) -> Gradient:
         """Every group's gradient, along a new first dimension of each parameter."""
@@ -75,6 +65,23 @@ class Pass:
                         stacks[parameter] = part.new_zeros(self.groups.count, *part.shape)
                     stacks[parameter][group] = part
             return stacks
+
+    def _doubts(self, shares: dict[Tensor, Share], squares: Tensor) -> tuple[list[int], Tensor]:
+        """The groups whose Gram sums cancelled, which get a pass of their own, and a margin for each norm."""
+        masses = [share.gram_mass for share in shares.values() if share.gram_mass is not None]
+        if not masses:
+            return [], self._zeros()
+        mass = sum(masses, self._zeros())
+        if self.groups.can_branch:
+            return (squares < CANCELLED * mass).nonzero().flatten().tolist(), self._zeros()
+        # Gram sums are in fp64 here. The margin is for rounding in the weighted sum, so that a
+        # gradient which cancels gives a shorter step, and never a longer one.
+        return [], 4 * max(
+            torch.finfo(torch.promote_types(tap.dtype, torch.float32)).eps for tap in self.taps
+        ) * mass.sqrt()
+
+    def _zeros(self) -> Tensor:
+        return self.losses.new_zeros(self.groups.count, dtype=torch.float64)
 
     def _one_group(self, group: int, parameters: list[Tensor]) -> Gradient:
         return gradient_of(self.losses, parameters, self.groups.ids == group, keep_graph=True)
@@ -106,9 +113,17 @@ class Pass:
                 yield tap, widen(delta)
 
 
-def forward(model: nn.Module, inputs: Any, targets: Any, loss: Loss, groups: Groups, use_rules: bool = True) -> Pass:
+def forward(
+    model: nn.Module,
+    inputs: Any,
+    targets: Any,
+    loss: Loss,
+    groups: Groups,
+    use_rules: bool = True,
+    parameters: list[Tensor] | None = None,
+) -> Pass:
     """Runs the model, and sorts its parameters into those with an exact fast rule and the rest."""
-    parameters = trainable(model)
+    parameters = parameters or trainable(model)
     examples = len(groups.ids)
     with torch.enable_grad():
         with Tape(parameters if use_rules else [], examples) as tape:

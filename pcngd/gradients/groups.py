@@ -22,9 +22,13 @@ class Block:
         return self.start + self.size * len(self.groups)
 
     def split(self, most_rows: int) -> Iterator["Block"]:
-        tiles = max(1, most_rows // self.size)
-        for first in range(0, len(self.groups), tiles):
+        # A batched product gives each thread whole tiles, so an odd one would leave the others idle.
+        first, threads = 0, torch.get_num_threads() if self.groups.is_cpu else 1
+        while first < len(self.groups):
+            tiles = max(1, min(most_rows // self.size, len(self.groups) - first))
+            tiles -= tiles % threads if tiles > threads else 0
             yield Block(self.start + first * self.size, self.size, self.groups[first : first + tiles])
+            first += tiles
 
 
 @dataclass(frozen=True)

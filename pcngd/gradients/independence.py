@@ -20,6 +20,8 @@ from pcngd.gradients.tape import Graph, Tap
 # Steps that route rows by the data's values: what held for one batch says nothing of the next.
 ROUTING = ("Index", "Gather", "Scatter", "Sort", "Topk", "Take", "Put", "MaskedSelect", "MaskedScatter", "Roll")
 MOST_GRAPHS = 64
+# A verdict on this many examples holds for any batch; one on fewer, for up to twice as many.
+CONVINCING = 37
 
 # By model and kind of graph: the size of the batch that was probed, and each tap's verdict.
 _verdicts: WeakKeyDictionary[nn.Module, dict[Hashable, tuple[int, list[bool]]]] = WeakKeyDictionary()
@@ -37,7 +39,7 @@ def independent_taps(model: nn.Module, losses: Tensor, graph: Graph, groups: Gro
         tuple(tuple((size == 1, size == examples) for size in tap.shape) for tap in graph.taps),
     )
     known = _verdicts.setdefault(model, {})
-    if kind in known and examples < 2 * known[kind][0]:
+    if kind in known and known[kind][0] >= min(CONVINCING, (examples + 1) / 2):
         return known[kind][1]
     verdicts = _probe(losses, graph.taps, torch.arange(examples, device=losses.device), examples)
     if losses.isfinite().all():

@@ -10,8 +10,8 @@ from torch import Tensor
 from pcngd.gradients.groups import Block, Groups
 from pcngd.gradients.shares import squared_norms
 
-# What writing one number and reading it back twice costs, in multiply-adds.
-STORAGE_COST = 80
+# What writing one number and reading it back twice costs, in multiply-adds: in the cache, and beyond it.
+CACHED_COST, STORED_COST, CACHE = 16, 80, 2**22
 # Temporary matrices are made this many numbers at a time: a CPU's cache, a GPU's appetite.
 CPU_WORKSPACE, GPU_WORKSPACE = 2**21, 2**26
 
@@ -95,8 +95,9 @@ class Products:
 
     def _gram_is_cheaper(self, rows: int, gradients: int) -> bool:
         factors = self.factors
-        gram = (rows * factors.positions) ** 2 * (factors.fan_in + factors.fan_out + STORAGE_COST)
-        return gram < STORAGE_COST * gradients * factors.fan_in * factors.fan_out
+        weights = factors.fan_in * factors.fan_out
+        gram = (rows * factors.positions) ** 2 * (factors.fan_in + factors.fan_out + STORED_COST)
+        return gram < gradients * weights * (CACHED_COST if self.groups.count * weights < CACHE else STORED_COST)
 
     def _take_whole_groups(self, may_skip: bool) -> None:
         small = [block for block in self.groups.blocks if may_skip and self._gram_is_cheaper(block.size, 1)]

@@ -39,11 +39,11 @@ class Formed:
 
 def squared_norms(stack: Tensor) -> Tensor:
     """The squared norm of each `stack[i]`, in fp64."""
-    if stack.ndim <= 2:
-        return stack.reshape(len(stack), -1).double().square().sum(1)
-    # Short sums in the tensor's own precision are fast; a single long one would lose digits.
-    short = torch.linalg.vector_norm(widen(stack), dim=tuple(range(2, stack.ndim)))
-    return short.double().square().sum(1)
+    if stack.ndim > 2:
+        # Short sums in the tensor's own precision are fast; a single long one would lose digits.
+        stack = torch.linalg.vector_norm(widen(stack), dim=tuple(range(2, stack.ndim)))
+    wide = stack.reshape(len(stack), -1).double()
+    return torch.linalg.vecdot(wide, wide)
 
 
 def total_squared_norm(gradient: Iterable[Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 SHARE_OF_TRAINING = 0.08
 # or this many multiply-adds (a second or two of a CPU), whichever is more.
 ALWAYS_AFFORDABLE = 6e10
-FEWEST, MOST = 4, 30
+FEWEST, MOST = 6, 30
 
 
 def log_spaced(count: int, budget: int) -> set[int]:

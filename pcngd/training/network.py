@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 # Activations that a CPU's cache holds, in numbers, and that any GPU has room for.
-CPU_ACTIVATIONS, GPU_ACTIVATIONS = 2**22, 2**28
+CPU_ACTIVATIONS, GPU_ACTIVATIONS = 2**25, 2**28
 
 
 @dataclass(frozen=True)

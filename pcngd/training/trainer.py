@@ -15,6 +15,7 @@ from pcngd.gradients.batch import Batch, BatchGradients, Method
 from pcngd.gradients.compiled import Compiled
 from pcngd.gradients.engine import forward, trainable
 from pcngd.gradients.groups import consecutive_groups
+from pcngd.gradients.independence import CONVINCING
 from pcngd.gradients.loop import Gradient
 from pcngd.rules import RULES, Rule
 from pcngd.rules.batches import whole_set
@@ -57,7 +58,12 @@ class Trainer:
         counts = torch.tensor(data.counts, dtype=machine.dtype).to(machine.device)
         rows = self.anatomy.rows_at_once(machine.device)
         self.method = Method(
-            make_loss(settings.loss, counts), rows, settings.engine == "auto", machine.rank, machine.processes
+            make_loss(settings.loss, counts),
+            rows,
+            settings.engine == "auto",
+            machine.rank,
+            machine.processes,
+            parameters=self.parameters,
         )
         self.phase = self._phase(settings.algorithm, settings.LR)
         self.first_phase = settings.first_rule and self._phase(settings.first_rule, settings.first_lr or settings.LR)
@@ -162,7 +168,7 @@ class Trainer:
             raise BadInput(
                 f"--augment crops and flips images, and these inputs have shape {self.data.shape}; leave it out."
             )
-        if self.settings.compile and not self._has_only_fast_layers():
+        if not self._has_only_fast_layers() and self.settings.compile:
             raise BadInput(f"--compile needs fast rules for all layers of {self.settings.Architecture}; leave it out.")
         if self.anatomy.couples_examples and self.machine.processes > 1:
             raise BadInput(
@@ -171,5 +177,10 @@ class Trainer:
             )
 
     def _has_only_fast_layers(self) -> bool:
-        groups = consecutive_groups((1, 1), self.machine.device)
-        return not forward(self.model, *self.splits["train"].take(range(2)), self.method.loss, groups).slow
+        """On a small batch, so that the engine's one-time probe of the network is cheap."""
+        if self.anatomy.couples_examples:
+            return False
+        rows = min(CONVINCING, len(self.splits["train"]))
+        groups = consecutive_groups((rows,), self.machine.device)
+        with self.machine.autocast():
+            return not forward(self.model, *self.splits["train"].take(range(rows)), self.method.loss, groups).slow

@@ -14,10 +14,12 @@ from pcngd.gradients.shares import Share
 
 Size = int | Sequence[int]
 
-# On a CPU, the library's own kernel beats products over patches on maps larger than this.
-SMALL_MAP = 64
+# On a CPU, the library's own kernel beats products over patches only on large maps with few channels.
+SMALL_MAP, MANY_CHANNELS = 64, 64
 # Multiply-adds that repay the fixed cost of one call of that kernel.
-WORTH_A_CALL = 5e7
+WORTH_A_CALL = 3e7
+# That kernel takes channels this many at a time, and wastes what a layer lacks.
+VECTOR_WIDTH = 8
 
 
 @dataclass(frozen=True)
@@ -82,22 +84,18 @@ class ConvolutionFactors(Factors):
         height, width = self.deltas.shape[1:3]
         self.positions = height * width
         self.has_gram_form = call.channel_groups == 1
-        self.by_patches = self.has_gram_form and (self.positions <= SMALL_MAP or not delta.is_cpu)
+        self.fan_out, self.channels = call.weight.shape[:2]
+        thin = self.positions > SMALL_MAP and min(self.fan_out, self.channels) < MANY_CHANNELS
+        self.may_use_kernel = not self.has_gram_form or (thin and delta.is_cpu)
         self.rows, self.columns = range(call.down.taps), range(call.across.taps)
-        if self.by_patches:
+        if not self.may_use_kernel:
             self.rows = call.down.live_taps(self.inputs.shape[1], height)
             self.columns = call.across.live_taps(self.inputs.shape[2], width)
-        self.fan_out, self.channels = call.weight.shape[:2]
         self.fan_in = len(self.rows) * len(self.columns) * self.channels
+        self.is_narrow = self.has_gram_form and self.may_use_kernel and self.channels < VECTOR_WIDTH
 
     def patches(self, inputs: Tensor) -> Tensor:
-        down, across = self.call.down, self.call.across
-        padded = F.pad(inputs, (0, 0, across.before, across.after, down.before, down.after))
-        padded = padded[:, self.rows[0] * down.dilation :, self.columns[0] * across.dilation :]
-        example, row, column, channel = padded.stride()
-        shape = (len(inputs), *self.deltas.shape[1:3], len(self.rows), len(self.columns), self.channels)
-        moves = (row * down.stride, column * across.stride, row * down.dilation, column * across.dilation)
-        return padded.as_strided(shape, (example, *moves, channel)).reshape(-1, self.fan_in)
+        return self._windows(F.pad(inputs, (0, 0, *self._padding()))).reshape(-1, self.fan_in)
 
     def to_weight(self, gradients: Tensor) -> Tensor:
         call, rows, columns = self.call, self.rows, self.columns
@@ -107,9 +105,43 @@ class ConvolutionFactors(Factors):
         return kernels if call.weight.ndim == 4 else kernels.squeeze(-2)
 
     def form(self, inputs: Tensor, deltas: Tensor, tiles: int) -> Tensor:
-        if self.by_patches:
+        if not self.may_use_kernel:
             return super().form(inputs, deltas, tiles)
-        # Side by side along the channels, the tiles are the groups of one grouped convolution.
+        if self.is_narrow and not self._is_worth_a_call(len(inputs) // tiles):
+            return self._form_from_planes(inputs, deltas, tiles)
+        return self._form_by_kernel(inputs, deltas, tiles)
+
+    def rows_at_once(self, tile_size: int) -> int:
+        if self.may_use_kernel and self._is_worth_a_call(tile_size):
+            return tile_size  # one tile at a time needs no copy
+        # The kernel makes no patches, so it has room for more rows.
+        room = len(self.rows) if self.may_use_kernel and not self.is_narrow else 1
+        return room * super().rows_at_once(tile_size)
+
+    def _is_worth_a_call(self, rows: int) -> bool:
+        return self.inputs.is_cpu and rows * self.positions * self.fan_in * self.fan_out > WORTH_A_CALL
+
+    def _padding(self) -> tuple[int, int, int, int]:
+        return self.call.across.before, self.call.across.after, self.call.down.before, self.call.down.after
+
+    def _windows(self, padded: Tensor) -> Tensor:
+        """A view of shape (example, row, column, tap's row, tap's column, channel)."""
+        down, across = self.call.down, self.call.across
+        padded = padded[:, self.rows[0] * down.dilation :, self.columns[0] * across.dilation :]
+        example, row, column, channel = padded.stride()
+        shape = (len(padded), *self.deltas.shape[1:3], len(self.rows), len(self.columns), self.channels)
+        moves = (row * down.stride, column * across.stride, row * down.dilation, column * across.dilation)
+        return padded.as_strided(shape, (example, *moves, channel))
+
+    def _form_from_planes(self, inputs: Tensor, deltas: Tensor, tiles: int) -> Tensor:
+        """With a few channels, as in a first layer, it is faster to copy whole rows of one channel."""
+        planes = F.pad(inputs.movedim(-1, 1).contiguous(), self._padding()).movedim(1, -1)
+        patches = self._windows(planes).unflatten(0, (tiles, -1)).permute(0, 4, 5, 6, 1, 2, 3)
+        products = patches.reshape(tiles, self.fan_in, -1) @ deltas.reshape(tiles, -1, self.fan_out)
+        return products.mT.contiguous()
+
+    def _form_by_kernel(self, inputs: Tensor, deltas: Tensor, tiles: int) -> Tensor:
+        """Side by side along the channels, the tiles are the groups of one grouped convolution."""
         down, across = self.call.down, self.call.across
         if (down.before, across.before) != (down.after, across.after):
             inputs = F.pad(inputs, (0, 0, 0, across.after - across.before, 0, down.after - down.before))
@@ -128,13 +160,6 @@ class ConvolutionFactors(Factors):
             (False, True, False),
         )
         return gradients.movedim(1, -1).reshape(tiles, self.fan_out, self.fan_in)
-
-    def rows_at_once(self, tile_size: int) -> int:
-        if self.by_patches:
-            return super().rows_at_once(tile_size)
-        if self.inputs.is_cpu and tile_size * self.positions * self.fan_in * self.fan_out > WORTH_A_CALL:
-            return tile_size  # one tile at a time needs no copy
-        return max(tile_size, super().rows_at_once(tile_size) * len(self.rows))
 
 
 def _channels_last(maps: Tensor) -> Tensor:
