@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from tqdm import trange
 
 from pcngd.data import white_of
 from pcngd.data.on_device import Decoder
@@ -146,7 +147,7 @@ def with_features(data: Data, backbone: Backbone, machine: Machine) -> Data:
     splits = {}
     for name, examples in data.splits.items():
         features = torch.empty(len(examples.rows), backbone.width, dtype=machine.dtype)
-        for start in range(0, len(features), at_once):
+        for start in trange(0, len(features), at_once, desc=f"{name} features", leave=False, disable=None):
             images = decoder.store(examples.inputs[examples.rows[start : start + at_once]])
             features[start : start + at_once] = backbone(decoder(images))
         splits[name] = replace(Examples.of(features.numpy(), examples.labels), are_features=True)

@@ -22,7 +22,8 @@ def read(settings: Settings) -> Source:
     if not root.is_dir():
         raise BadInput(f"there is no folder {root}; {HOW}.")
     skipped: list[Path] = []
-    splits = {split: _labelled_images(folder, skipped) for split, folder in _split_folders(root, skipped).items()}
+    folders, results = _split_folders(root, skipped), Path(settings.FolderName)
+    splits = {split: _labelled_images(folder, results, skipped) for split, folder in folders.items()}
     if skipped:
         notice(f"skipped, as no image in a class's folder: {some_of([str(p.relative_to(root)) for p in skipped])}.")
     paths, written = zip(*(pair for pairs in splits.values() for pair in pairs), strict=True)
@@ -47,8 +48,10 @@ def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
     return folders
 
 
-def _labelled_images(split: Path, skipped: list[Path]) -> list[tuple[Path, str]]:
-    entries = visible(split)
+def _labelled_images(split: Path, results: Path, skipped: list[Path]) -> list[tuple[Path, str]]:
+    entries = [
+        path for path in visible(split) if path.resolve() != results.resolve()
+    ]  # a report's figures are no class
     check_classes(sum(path.is_dir() for path in entries), str(split), HOW)
     images = []
     for entry in entries:

@@ -78,7 +78,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 def plain_numbers(cells: Sequence[str], mark: str) -> np.ndarray | None:
     """The quick way, for cells that need no tidying. Gaps are NaN."""
-    joined = "\0".join(cells)
+    joined = "".join(cells)
     if "_" in joined or (mark == "comma" and "." in joined):  # Python's float would misread these
         return None
     plain = [cell.replace(",", ".") for cell in cells] if mark == "comma" else cells

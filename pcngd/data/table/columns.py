@@ -13,6 +13,8 @@ from pcngd.data.table.layout import Layout
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput
 
+TOTALS = {"total", "totals", "grand total", "sum"}
+
 
 @dataclass
 class Column:
@@ -48,7 +50,14 @@ class ColumnReader:
             for column, cells in found:
                 column.parts.append(self._values(column, cells, lines))
             all_lines.append(np.array(lines))
+        self._refuse_totals(chunk[0], lines)
         return np.concatenate(all_lines)
+
+    def _refuse_totals(self, first_cells: Sequence[str], lines: list[int]) -> None:
+        last = first_cells[-1]
+        if fold(last).rstrip(":") in TOTALS and first_cells.count(last) == 1 and len(lines) > 1:
+            why = "begins what looks like a row of totals; delete the row, or move it up if it is an example"
+            self._refuse(Column(self.layout.names[0]), lines[-1], last, why)
 
     def _places(self) -> list[int]:
         names = self.layout.names
@@ -61,7 +70,7 @@ class ColumnReader:
             )
         return [places[column.name if column.name in places else fold(column.name)] for column in self.columns]
 
-    def _find_mark(self, numeric: list[tuple[Column, tuple[str, ...]]], lines: list[int]) -> str | None:
+    def _find_mark(self, numeric: list[tuple[Column, list[str]]], lines: list[int]) -> str | None:
         marked = [(column, cells) for column, cells in numeric if "." in (text := "".join(cells)) or "," in text]
         mark = meaning.decimal_mark(cell for _, cells in marked for cell in cells)
         if mark or not marked or self.likely_mark:
@@ -79,7 +88,9 @@ class ColumnReader:
             return np.full(len(cells), np.nan)
         if column.kind == TEXT:
             codes = column.codes
-            return np.array([codes.setdefault(cell, len(codes)) for cell in cells], np.int32)
+            for cell in dict.fromkeys(cells):
+                codes.setdefault(cell, len(codes))
+            return np.fromiter(map(codes.__getitem__, cells), np.int32, len(cells))
         mark = self.mark or "point"
         values = meaning.plain_numbers(cells, mark) if column.kind == NUMBER else None
         if values is None:

@@ -30,11 +30,13 @@ class Values:
     def __init__(self, columns: Sequence[Column], rows: int) -> None:
         self.kinds = {column.name: column.kind for column in columns}
         self.places = {name: place for place, name in enumerate(n for n, kind in self.kinds.items() if kind != TEXT)}
-        self.numbers = np.empty((rows, len(self.places)), order="F")
+        self.numbers = np.empty((rows, len(self.places)))
         self.texts: dict[str, tuple[list[str], np.ndarray]] = {}
         for column in columns:
             if column.kind == TEXT:
-                folded = ["" if text in TEXT_GAPS else text for text in map(fold, column.codes)]
+                folded = [
+                    "" if text in TEXT_GAPS else text.removesuffix(".") or text for text in map(fold, column.codes)
+                ]
                 numbering = {text: code for code, text in enumerate(sorted(set(folded)))}
                 codes = np.array([numbering[text] for text in folded], np.int32)[column.take_values()]
                 self.texts[column.name] = list(numbering), codes
@@ -119,7 +121,7 @@ def encoded(values: Values, plan: Plan) -> Encoded:
 
     def encode(rows: np.ndarray) -> np.ndarray:
         result = np.zeros((len(rows), width + 1), np.float32)  # unknown categories go to a last, spare place
-        numbers = values.numbers[np.ix_(rows, places)]
+        numbers = values.numbers.take(rows, axis=0).take(places, axis=1)
         gaps = np.isnan(numbers)
         result[:, : len(numeric)] = ((np.where(gaps, fill, numbers) - mean) / deviation).clip(-FARTHEST, FARTHEST)
         result[:, len(numeric) : first_category] = gaps[:, flagged]

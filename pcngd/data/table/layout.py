@@ -14,7 +14,7 @@ from pcngd.errors import BadInput
 
 # In a tie the earlier wins: commas and spaces also occur inside cells.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
-CELLS_AT_ONCE, FEWEST_ROWS_AT_ONCE = 2**16, 64
+CELLS_AT_ONCE, FEWEST_ROWS_AT_ONCE = 2**15, 64
 
 Record = tuple[int, list[str]]  # the line that a row begins on, and its cells
 
@@ -27,19 +27,29 @@ class Layout:
     header_line: int  # 0: none
     first_line: int  # of the data
 
-    def chunks(self) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
+    def chunks(self) -> Iterator[tuple[list[int], list[list[str]]]]:
         """Some rows at a time: their line numbers, and their cells column by column."""
         width = len(self.names)
         records = _records(self.file, self.file.lines(), self.separator, self.first_line, strict=True)
-        while chunk := list(islice(records, max(FEWEST_ROWS_AT_ONCE, CELLS_AT_ONCE // width))):
-            for line, row in chunk:
-                if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
-                    raise BadInput(
-                        f"{self.file.path}, line {line}: the row that begins {row[0][:40]!r} has {len(row)} cells, "
-                        f"and the table {width} columns; complete or delete the row, or put quotes around cells "
-                        f"that hold {SEPARATORS[self.separator]}."
-                    )
-            yield [line for line, _ in chunk], list(zip(*(row for _, row in chunk), strict=False))[:width]
+        while True:
+            # One flat list: keeping a list for each row would keep the garbage collector busy.
+            lines, cells = [], []
+            for line, row in islice(records, max(FEWEST_ROWS_AT_ONCE, CELLS_AT_ONCE // width)):
+                lines.append(line)
+                cells += row if len(row) == width else self._trimmed(line, row)
+            if not lines:
+                return
+            yield lines, [cells[place::width] for place in range(width)]
+
+    def _trimmed(self, line: int, row: list[str]) -> list[str]:
+        width = len(self.names)
+        if len(row) < width or "".join(row[width:]).strip():
+            raise BadInput(
+                f"{self.file.path}, line {line}: the row that begins {row[0][:40]!r} has {len(row)} cells, and the "
+                f"table {width} columns; complete or delete the row, or put quotes around cells that hold "
+                f"{SEPARATORS[self.separator]}."
+            )
+        return row[:width]
 
 
 def find_layout(file: TextFile, header_line: int | None, expected: Collection[str] = ()) -> Layout:

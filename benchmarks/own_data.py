@@ -1,0 +1,76 @@
+"""Time and peak memory until a user's table or image folder is ready to train: `python -m benchmarks.own_data`.
+
+Each figure is a fresh process that imports CodeBlocks and builds `Bricks`, on random data in a temporary folder.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks.measuring import hardware, markdown, run_command
+
+NUMBER_COLUMNS, TEXT_COLUMNS, CATEGORIES = 26, 4, 10
+ROWS_AT_ONCE = 10_000
+CLASSES, STORED_SIZE = 10, (160, 120)
+
+
+def write_table(path: Path, rows: int) -> None:
+    """30 columns and a label, with 1% of the numbers missing and 1% of the rows in the rare class."""
+    random = np.random.default_rng(0)
+    names = [f"x{number}" for number in range(NUMBER_COLUMNS + TEXT_COLUMNS)]
+    line = ",".join(["%.6g"] * NUMBER_COLUMNS + ["kind %d"] * TEXT_COLUMNS + ["%d"]) + "\n"
+    with path.open("w") as file:
+        file.write(",".join([*names, "label"]) + "\n")
+        for start in range(0, rows, ROWS_AT_ONCE):
+            count = min(ROWS_AT_ONCE, rows - start)
+            numbers = random.normal(size=(count, NUMBER_COLUMNS))
+            numbers[random.random(numbers.shape) < 0.01] = np.nan
+            kinds, labels = random.integers(CATEGORIES, size=(count, TEXT_COLUMNS)), random.random((count, 1)) < 0.01
+            block = np.hstack([numbers, kinds, labels]).tolist()
+            file.write("".join(line % tuple(row) for row in block).replace("nan", ""))
+
+
+def write_images(folder: Path, images: int) -> None:
+    random = np.random.default_rng(0)
+    for number in range(images):
+        path = folder / f"class{number % CLASSES}" / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize(STORED_SIZE).save(path)
+
+
+def ready(dataset: str, data: Path, scratch: Path) -> list[str]:
+    params = {"Dataset": dataset, "DataFolder": str(data), "FolderName": str(scratch), "Architecture": "Linear"}
+    program = f"import CodeBlocks; CodeBlocks.Bricks({params | {'device': 'cpu'}!r})"
+    seconds, mebibytes = run_command([sys.executable, "-c", program], {"XDG_CACHE_HOME": str(scratch)})
+    return [f"{seconds:.1f}", f"{mebibytes:,.0f}"]
+
+
+def measurements(row_counts: list[int], image_counts: list[int], scratch: Path) -> Iterator[list[str]]:
+    yield ["Digits: the cost of starting", *ready("Digits", scratch, scratch)]
+    for rows in row_counts:
+        write_table(scratch / "table.csv", rows)
+        yield [f"{rows:,} rows", *ready("Table", scratch / "table.csv", scratch)]
+    for images in image_counts:
+        write_images(scratch / str(images), images)
+        for state in ("first run", "from the cache"):
+            yield [f"{images:,} images, {state}", *ready("ImageFolder", scratch / str(images), scratch)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="*", default=[100_000, 300_000, 1_000_000])
+    parser.add_argument("--images", type=int, nargs="*", default=[2_000, 20_000])
+    given = parser.parse_args()
+    print(hardware(torch.device("cpu")))
+    with tempfile.TemporaryDirectory() as scratch:
+        print(markdown(["data", "seconds", "peak MiB"], measurements(given.rows, given.images, Path(scratch))))
+
+
+if __name__ == "__main__":
+    main()
