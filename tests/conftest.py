@@ -4,6 +4,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+# On small tensors a second thread gains nothing, and on a busy machine it costs much.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -104,6 +104,7 @@ def convolutions(draw):
         {
             (products, "CACHED_COST"): st.sampled_from([0, 16, 10**3, 10**9]),
             (products, "CPU_WORKSPACE"): st.sampled_from([1, 2**21]),
+            (torch, "get_num_threads"): st.sampled_from([lambda: 1, lambda: 2, lambda: 3]),
             (convolution, "SMALL_MAP"): st.sampled_from([0, 64]),
             (convolution, "WORTH_A_CALL"): st.sampled_from([0, 10**3, 10**9]),
         }

@@ -74,9 +74,13 @@ def test_the_formula_holds_for_the_loop_for_tiny_batches_and_in_pieces(tmp_path,
 
 def test_the_projection_floor_keeps_the_sign_and_counts_its_uses(tmp_path):
     bricks = bricks_for(
-        tmp_path, [40, 30], (9,), Architecture="MultiPerceptron", algorithm="PCNSGD+R", BS=2, projection_floor=0.6
+        tmp_path, [40, 30], (3,), Architecture="Linear", algorithm="PCNSGD+R", BS=2, projection_floor=0.6
     )
     whole, seen = whole_classes(tmp_path), []
+    for _ in range(40):  # once trained, some examples pull against their class
+        take_step(bricks)
+    bricks._trainer.step = 0
+    bricks._trainer.whole_set.floored.zero_()
     for batch in zip(*bricks.loaders, strict=True):
         pairs = [[naive.summed_gradient(bricks.model, *part) for part in two] for two in zip(batch, whole, strict=True)]
         seen.append([float(torch.cosine_similarity(g, full, dim=0)) for g, full in pairs])

@@ -46,7 +46,7 @@ class BatchGradients:
         self.model, self.batch, self.method = model, batch, method
         self.size = sum(batch.sizes)
         self.parameters = method.parameters or engine.trainable(model)
-        self.most_rows = method.most_rows or self.size
+        self.most_rows = method.most_rows or max(1, self.size)
         may_pack = method.one_pass or method.most_rows is None
         self.plan = plan(batch.sizes, self.most_rows, may_pack, method.rank, method.processes)
         self.loss = batch.numbers.new_zeros((), dtype=torch.float64)

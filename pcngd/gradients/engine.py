@@ -44,7 +44,7 @@ class Pass:
             cancelled, margin = self._doubts(shares, squares)
             own_passes, squares = Gradient(), squares.clamp(min=0)
             for group in range(self.groups.count) if self.slow else cancelled:
-                gradient = self._one_group(group, [*self.slow, *shares] if group in cancelled else self.slow)
+                gradient = self.one_group(group, [*self.slow, *shares] if group in cancelled else self.slow)
                 squares[group] = gradient.squared_norm() + (0 if group in cancelled else squares[group])
                 own_passes.add(gradient, weigh(squares[group].sqrt() + margin[group]))
             norms = squares.sqrt()
@@ -60,11 +60,15 @@ class Pass:
         with full_precision(self.losses):
             stacks = Gradient((parameter, share.stacked()) for parameter, share in self._shares(must_form=True).items())
             for group in range(self.groups.count if self.slow else 0):
-                for parameter, part in self._one_group(group, self.slow).items():
+                for parameter, part in self.one_group(group, self.slow).items():
                     if parameter not in stacks:
                         stacks[parameter] = part.new_zeros(self.groups.count, *part.shape)
                     stacks[parameter][group] = part
             return stacks
+
+    def one_group(self, group: int, parameters: list[Tensor]) -> Gradient:
+        """By a backward pass of its own, through the joint forward pass."""
+        return gradient_of(self.losses, parameters, self.groups.ids == group, keep_graph=True)
 
     def _doubts(self, shares: dict[Tensor, Share], squares: Tensor) -> tuple[list[int], Tensor]:
         """The groups whose Gram sums cancelled, which get a pass of their own, and a margin for each norm."""
@@ -82,9 +86,6 @@ class Pass:
 
     def _zeros(self) -> Tensor:
         return self.losses.new_zeros(self.groups.count, dtype=torch.float64)
-
-    def _one_group(self, group: int, parameters: list[Tensor]) -> Gradient:
-        return gradient_of(self.losses, parameters, self.groups.ids == group, keep_graph=True)
 
     def _shares(self, must_form: bool) -> dict[Tensor, Share]:
         uses = Counter(parameter for tap in self.taps for parameter in tap.parameters())

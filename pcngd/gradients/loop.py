@@ -47,7 +47,7 @@ class Gradient(dict[Tensor, Tensor]):
         return total_squared_norm(self.values())
 
     def flat(self, parameters: Iterable[Tensor]) -> Tensor:
-        return torch.cat([(self[p] if p in self else torch.zeros_like(p)).reshape(-1) for p in parameters])
+        return torch.cat([(self[p] if p in self else widen(torch.zeros_like(p))).reshape(-1) for p in parameters])
 
     @classmethod
     def from_flat(cls, vector: Tensor, parameters: Sequence[Tensor]) -> "Gradient":

@@ -42,9 +42,9 @@ def even_chunks(rows: range, most: int) -> list[range]:
 @lru_cache(maxsize=256)
 def plan(sizes: Sequence[int], most_rows: int, may_pack: bool, rank: int, processes: int) -> Plan:
     """Each process takes an equal run of rows, so at most `processes` − 1 groups are shared."""
-    ends = list(accumulate(sizes))
-    mine = share_of(ends[-1], rank, processes)
-    cuts = [share_of(ends[-1], other, processes).start for other in range(1, processes)]
+    ends, total = accumulate(sizes), sum(sizes)
+    mine = share_of(total, rank, processes)
+    cuts = [share_of(total, other, processes).start for other in range(1, processes)]
     packs: list[Pack] = []
     lones, shared = [], []
     for group, (size, end) in enumerate(zip(sizes, ends, strict=True)):

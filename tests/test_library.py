@@ -1,0 +1,220 @@
+"""`pcngd.backward` and `pcngd.ClassBatchSampler`, as a user's loop meets them."""
+
+import gc
+import pickle
+import weakref
+from collections import Counter
+from copy import deepcopy
+
+import awkward_models as zoo
+import naive
+import pytest
+import torch
+from test_devices import torchrun
+from test_engine import TARGETS, in_fp64
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+import pcngd
+
+
+def small():
+    model = nn.Sequential(nn.Linear(zoo.WIDTH, 8), nn.Tanh(), nn.Linear(8, zoo.CLASSES))
+    return in_fp64(model, zoo.vectors(len(TARGETS)))
+
+
+def expected_direction(model, inputs, targets=TARGETS, **options):
+    return naive.normalised_sum(naive.group_gradients(model, inputs, targets, **options).values())
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 5, 7])
+def test_backward_adds_to_grad_and_reports_loss_logits_and_norms(chunk_size):
+    model, inputs = small()
+    for _ in range(2):
+        result = pcngd.backward(model, inputs, TARGETS, num_groups=6, chunk_size=chunk_size)
+    gradients = naive.group_gradients(model, inputs, TARGETS)
+    assert naive.relative_error(naive.flat_grad(model), 2 * expected_direction(model, inputs)) < 1e-12
+    torch.testing.assert_close(result.logits, model(inputs))
+    torch.testing.assert_close(result.loss, F.cross_entropy(model(inputs), TARGETS))
+    means = [float(gradients[k].norm() / (k == TARGETS).sum()) if k in gradients else 0 for k in range(6)]
+    assert result.norms.tolist() == pytest.approx(means, rel=1e-12)
+    assert not (result.loss.requires_grad or result.logits.requires_grad)
+
+
+def test_the_step_is_unchanged_when_a_class_is_duplicated():
+    model, inputs = small()
+    again = TARGETS == 3
+    pcngd.backward(model, torch.cat([inputs, inputs[again]]), torch.cat([TARGETS, TARGETS[again]]))
+    assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs)) < 1e-12
+
+
+class Keyed(nn.Linear):
+    def forward(self, batch):
+        return {"mean": super().forward(batch["x"] * batch["mask"])}
+
+
+@pytest.mark.parametrize("chunk_size", [None, 4])
+def test_a_loss_and_groups_of_the_users_own_work_on_nested_inputs(chunk_size):
+    model, inputs = Keyed(3, 1), {"x": torch.randn(12, 3), "mask": torch.rand(12, 1)}
+    targets, options = torch.randn(12), {"groups": 7 * TARGETS, "loss": lambda out, y: (out["mean"][:, 0] - y) ** 2}
+    result = pcngd.backward(model, inputs, targets, chunk_size=chunk_size, **options)
+    assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs, targets, **options)) < 1e-5
+    assert result.norms.nonzero().flatten().tolist() == [0, 7, 21]
+
+
+def test_a_penalty_on_the_weights_inside_the_loss_is_part_of_each_gradient():
+    model, inputs = small()
+    loss = lambda logits, y: F.cross_entropy(logits, y, reduction="none") + model[0].weight.square().sum()  # noqa: E731
+    pcngd.backward(model, inputs, TARGETS, loss)
+    assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs, loss=loss)) < 1e-12
+
+
+@pytest.mark.parametrize("name", ["tied weights", "embedding tied to the output", "LSTM", "transformer", "group norm"])
+def test_chunks_give_the_whole_batchs_step_and_are_never_larger_than_asked(name):
+    build, draw = (zoo.FAST | zoo.SLOW)[name]
+    model, inputs = in_fp64(build().eval(), draw(len(TARGETS)))
+    expected, seen = expected_direction(model, inputs), []
+    model.register_forward_pre_hook(lambda module, arguments: seen.append(len(arguments[0])))
+    pcngd.backward(model, inputs, TARGETS, chunk_size=5)
+    assert naive.relative_error(naive.flat_grad(model), expected) < 1e-11 and max(seen) <= 5
+
+
+@pytest.mark.parametrize("name", ["batch norm in training", "batch mean in a forward"])
+def test_chunks_are_refused_where_they_would_change_the_gradients(name):
+    build, draw = zoo.SLOW[name]
+    with pytest.raises(ValueError, match="mixes the examples"):
+        pcngd.backward(build(), draw(len(TARGETS)), TARGETS, chunk_size=5)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 5])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 5e-3), (torch.bfloat16, 5e-2)])
+@pytest.mark.parametrize("name", ["group norm", "weight also used outside its layer", "layer called twice"])
+def test_under_autocast_a_scaler_takes_the_normalised_step(name, dtype, tolerance, chunk_size):
+    build, draw = (zoo.FAST | zoo.SLOW)[name]
+    model, inputs, scaler = build(), draw(len(TARGETS)), torch.amp.GradScaler("cpu", init_scale=512.0)
+    before, expected = naive.flat(model.parameters()), expected_direction(model, inputs)
+    plain = pcngd.backward(deepcopy(model), inputs, TARGETS)
+    with torch.autocast("cpu", dtype):
+        result = pcngd.backward(model, inputs, TARGETS, scaler=scaler, chunk_size=chunk_size)
+    scaler.step(torch.optim.SGD(model.parameters(), lr=1))
+    assert naive.relative_error(before - naive.flat(model.parameters()), expected) < tolerance * 3
+    assert naive.relative_error(result.norms, plain.norms) < tolerance
+    assert float(result.loss) == pytest.approx(float(plain.loss), rel=tolerance)
+
+
+def test_an_overflow_makes_the_scaler_skip_the_step_and_back_off():
+    model, scaler = zoo.around(nn.Tanh()), torch.amp.GradScaler("cpu", init_scale=2.0**30)
+    before = naive.flat(model.parameters())
+    with torch.autocast("cpu", torch.float16):
+        pcngd.backward(model, zoo.vectors(len(TARGETS)), TARGETS, scaler=scaler)
+    scaler.step(torch.optim.SGD(model.parameters(), lr=1)), scaler.update()
+    assert torch.equal(before, naive.flat(model.parameters())) and scaler.get_scale() == 2.0**29
+
+
+def test_nothing_is_left_on_the_model_or_keeps_it_alive_even_after_an_error():
+    model, inputs = small()
+    before = pickle.dumps([sorted(vars(module)) for module in model.modules()]), pickle.dumps(deepcopy(model[1]))
+    pcngd.backward(model, inputs, TARGETS)
+    with pytest.raises(RuntimeError):
+        pcngd.backward(model, inputs[:, :2], TARGETS)
+    assert (
+        pickle.dumps([sorted(vars(module)) for module in model.modules()]),
+        pickle.dumps(deepcopy(model[1])),
+    ) == before
+    assert not any(module._forward_hooks or module._backward_hooks for module in model.modules())
+    assert not any(vars(parameter) or parameter._backward_hooks for parameter in model.parameters())
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
+def test_batch_norm_statistics_move_once_and_unused_parameters_get_no_grad():
+    model = zoo.around(nn.BatchNorm1d(zoo.WIDTH))
+    model.spare = nn.Linear(2, 2)
+    pcngd.backward(model, zoo.vectors(len(TARGETS)), TARGETS)
+    assert model.middle.num_batches_tracked == 1 and model.spare.weight.grad is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_model_gives_the_same_step():
+    model, inputs = small()
+    pcngd.backward(torch.compile(model), inputs, TARGETS)
+    assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"loss": F.cross_entropy}, "reduction='none'"),
+        ({"groups": TARGETS.float()}, "one integer for each example"),
+        ({"groups": TARGETS[:5]}, "each of the 5 examples"),
+        ({"groups": TARGETS - 1}, "negative"),
+        ({"num_groups": 3}, "raise it to 4"),
+        ({"chunk_size": 0}, "at least 1"),
+        ({"targets": TARGETS[:0]}, "empty"),
+        ({"model": nn.Linear(zoo.WIDTH, 4).requires_grad_(False)}, "no trainable parameter"),
+        (
+            {"model": zoo.Custom(lambda m, x: checkpoint(m.second, m.first(x), use_reentrant=True))},
+            "use_reentrant=False",
+        ),
+    ],
+)
+def test_what_backward_cannot_do_is_refused_with_the_fix(change, message):
+    call = {"model": zoo.around(nn.Tanh()), "inputs": zoo.vectors(len(TARGETS)), "targets": TARGETS, **change}
+    with pytest.raises(ValueError, match=message):
+        pcngd.backward(**call)
+    assert all(parameter.grad is None for parameter in call["model"].parameters())
+
+
+REPLICA = """
+import sys
+sys.path[:0] = [sys.argv[1], sys.argv[1] + "/tests"]
+import naive, pcngd, torch
+from awkward_models import around, vectors
+from pcngd.library import replicas
+
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model, inputs = around(torch.nn.PReLU()).double(), vectors(9).double()
+targets = torch.tensor([0, 1, 0, 0, 0, 3, 0, 3, 0])
+mine = slice(0, 4) if torch.distributed.get_rank() == 0 else slice(4, 9)
+wrapped = torch.nn.parallel.DistributedDataParallel(model)
+gradients = naive.group_gradients(model, inputs, targets)
+for replicas.MOST_NUMBERS in (2**28, 1):
+    for chunk_size in (None, 2):
+        model.zero_grad()
+        result = pcngd.backward(wrapped, inputs[mine], targets[mine], chunk_size=chunk_size)
+        assert naive.relative_error(naive.flat_grad(model), naive.normalised_sum(gradients.values())) < 1e-12
+        torch.testing.assert_close(result.norms[0], gradients[0].norm() / 6)
+wrapped(inputs[mine]).sum().backward()  # DDP's own backward still works
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_under_ddp_each_class_is_normalised_over_all_processes(tmp_path):
+    done = torchrun(tmp_path, 2, REPLICA)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_sampler_feeds_a_data_loader(workers):
+    labels = torch.tensor([5] * 10 + [7] * 90)[torch.randperm(100)]
+    dataset = TensorDataset(torch.arange(100), labels)
+    loader = DataLoader(dataset, batch_sampler=pcngd.ClassBatchSampler(labels, 20), num_workers=workers)
+    epochs = [list(loader), list(loader)]
+    assert len(loader) == 5 and all(Counter(y.tolist()) == {7: 18, 5: 2} for _, y in epochs[0])
+    first, second = (torch.cat([rows for rows, _ in epoch]).tolist() for epoch in epochs)
+    assert sorted(first) == list(range(100)) and first != second
+
+
+def test_the_sampler_oversamples_text_labels_and_follows_torchs_seed():
+    labels = ["rare"] * 3 + ["usual"] * 40
+    sampler, epochs = pcngd.ClassBatchSampler(labels, 10, oversample=True), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        epochs.append(list(sampler))
+    assert epochs[0] == epochs[1] and len(epochs[0]) == 8
+    assert all(Counter(labels[row] for row in batch) == {"rare": 5, "usual": 5} for batch in epochs[0])
