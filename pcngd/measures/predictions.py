@@ -14,6 +14,9 @@ from pcngd.training.trainer import Trainer
 
 # A class-by-class matrix is logged up to this many classes.
 MOST_CLASSES_IN_A_MATRIX = 256
+# Ranking needs every example's score for every class: at most this many.
+MOST_RANKED = 2**25
+RANKING_SCORES = ("average_precision", "roc_auc", "macro_average_precision", "macro_roc_auc")
 
 
 @torch.no_grad()
@@ -23,6 +26,8 @@ def measure_split(trainer: Trainer, name: str) -> dict[str, Tensor | None]:
     classes = len(split.counts)
     losses = split.targets.new_zeros(len(split), dtype=torch.float64)
     guesses = torch.zeros_like(split.targets)
+    ranked = name != "train" and len(split) * classes <= MOST_RANKED
+    confidence = losses.new_zeros(len(split) if ranked else 0, classes)
     head = head if name == "train" and classes <= MOST_CLASSES_IN_A_MATRIX else None
     features = losses.new_zeros(classes, head.in_features if head else 0)
     with _inputs_of(head) as received:
@@ -31,12 +36,16 @@ def measure_split(trainer: Trainer, name: str) -> dict[str, Tensor | None]:
             logits = trainer.model(inputs)
             losses[rows.start : rows.stop] = cross_entropy(logits, targets)
             guesses[rows.start : rows.stop] = logits.argmax(1)
+            if ranked:
+                confidence[rows.start : rows.stop] = logits.double().log_softmax(1)
             if received:
                 features.index_add_(
                     0, targets, received.pop().reshape(len(rows), -1, features.shape[1]).sum(1).double()
                 )
-    machine.add_processes(losses, guesses, features)
+    machine.add_processes(losses, guesses, confidence, features)
     measures = scores(split.targets.cpu(), guesses.cpu(), losses.cpu(), classes)
+    if name != "train":
+        measures |= ranking_scores(split.targets.cpu(), confidence.cpu()) if ranked else dict.fromkeys(RANKING_SCORES)
     angles = {"features/cosine": cosine_matrix(features) if head else None} if name == "train" else {}
     return {f"{name}/{key}": value for key, value in measures.items()} | angles
 
@@ -65,3 +74,15 @@ def scores(targets: Tensor, guesses: Tensor, losses: Tensor, classes: int) -> di
         "macro_recall": recall.nanmean(),
         "confusion": confusion,
     }
+
+
+def ranking_scores(targets: Tensor, confidence: Tensor) -> dict[str, Tensor | None]:
+    """Each class against the rest. Tied scores are treated as scikit-learn treats them."""
+    precision, area = confidence.new_empty(2, confidence.shape[1])
+    for number, column in enumerate(confidence.T):
+        own, others = column[targets == number].sort().values, column[targets != number].sort().values
+        below, not_above = (torch.searchsorted(others, own, right=side).double() for side in (False, True))
+        hits = len(own) - torch.searchsorted(own, own)
+        precision[number] = (hits / (hits + len(others) - below)).mean()
+        area[number] = (below + not_above).mean() / (2 * len(others))
+    return dict(zip(RANKING_SCORES, (precision, area, precision.nanmean(), area.nanmean()), strict=True))
