@@ -1,0 +1,194 @@
+"""A run's files: repeating, resuming, refusing."""
+
+import errno
+import json
+import os
+import random
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import runs
+import torch
+from dashboard_readers import tensorboard_curves, wandb_curves
+from test_data import Touches
+from test_rules import Dropping
+
+import CodeBlocks
+import MainBlock
+from pcngd.runs import files, seed
+from pcngd.runs.folder import RunFolder
+
+BUSY = {"imbalance": 10, "measure_every": 4, "momentum": 0.5, "augment": True, "refresh": 3, "LR": 0.02}
+
+
+def test_a_run_writes_what_the_contract_lists(tmp_path, capsys):
+    folder = runs.run(tmp_path, classes="7,1", imbalance=5, steps=3, precision="fp64", seed=None)
+    config, rows, printed = runs.config(folder), runs.metrics(folder, without=()), capsys.readouterr().out
+    assert (config["format"], config["classes"], config["class_counts"]) == (1, ["7", "1"], [110, 22])
+    assert (folder / "seed.txt").read_text() == f"{config['seed']}\n" and f"seed {config['seed']}" in printed
+    assert [row["step"] for row in rows] == [0, 1, 2, 3] and rows[-1]["seconds"] > 0
+    assert f"{rows[-1]['test/recall'][1]:.1%}" in printed and f"--logdir {tmp_path}" in printed
+    state = torch.load(folder / "weights.pt", weights_only=True)
+    assert len(state) == 6 and all(tensor.dtype == torch.float64 for tensor in state.values())
+    assert not (folder / "wandb").exists()
+
+
+def test_the_stored_command_repeats_the_run_bit_for_bit_and_another_seed_does_not(tmp_path):
+    first = runs.run(tmp_path / "first one", Architecture="CNN", steps=5, seed=None)
+    words = shlex.split(runs.config(first)["command"])[2:]
+    assert MainBlock.main([words[0], str(tmp_path / "again"), *words[2:]]) == 0
+    assert torch.equal(runs.weights(first), runs.weights(runs.only_run(tmp_path / "again")))
+    other = runs.run(tmp_path / "other", Architecture="CNN", steps=5, seed=runs.config(first)["seed"] + 2**32)
+    assert not torch.equal(runs.weights(first), runs.weights(other))
+
+
+def test_clock_seeds_are_far_apart_and_differ_within_a_millisecond(monkeypatch):
+    seeds = []
+    for milliseconds, process in [(1000, 7), (1001, 7), (1001, 8)]:
+        monkeypatch.setattr(time, "time_ns", lambda now=milliseconds: now * 10**6)
+        monkeypatch.setattr(os, "getpid", lambda number=process: number)
+        seeds.append(seed.clock_seed())
+    assert abs(seeds[0] - seeds[1]) >= 2**24 and seeds[1] != seeds[2]
+
+
+@pytest.mark.parametrize("rule", runs.RULES)
+def test_a_larger_budget_continues_a_run_to_the_weights_of_an_unbroken_one(tmp_path, monkeypatch, rule):
+    monkeypatch.setitem(CodeBlocks.NETS, "Dropping", Dropping)
+    settings = {**BUSY, "algorithm": rule, "Architecture": "Dropping", "DP": 0.3}
+    whole = runs.run(tmp_path / "whole", steps=18, **settings)
+    runs.run(tmp_path / "parts", steps=0, **settings)
+    runs.run(tmp_path / "parts", steps=8, seed=None, **settings)
+    parts = runs.run(tmp_path / "parts", steps=18, **settings)
+    assert torch.equal(runs.weights(whole), runs.weights(parts))
+    assert runs.metrics(whole) == runs.metrics(parts)
+
+
+def test_a_finished_run_is_skipped_and_another_seed_or_other_data_are_refused(tmp_path, capsys):
+    data = runs.save_arrays(tmp_path / "data.npz", [20, 5])
+    before = runs.contents(runs.run(tmp_path / "out", steps=4, **data))
+    runs.run(tmp_path / "out", steps=4, **data), runs.run(tmp_path / "out", steps=2, **data)
+    assert capsys.readouterr().out.count(": skipped") == 2
+    runs.run(tmp_path / "out", status=2, steps=9, seed=6, **data)
+    runs.save_arrays(tmp_path / "data.npz", [20, 5], seed=1)
+    folder = runs.run(tmp_path / "out", status=2, steps=4, **data)
+    assert "seed 5, not 6" in (errors := capsys.readouterr().err) and "data have changed" in errors
+    assert runs.contents(folder) == before
+
+
+@pytest.mark.parametrize("rate", [1e37, 1e300])
+@pytest.mark.parametrize("rule", ["SGD", "PCNSGD"])
+def test_a_diverged_run_names_its_step_and_keeps_its_measurements(tmp_path, capsys, rule, rate):
+    for _ in range(2):
+        folder = runs.run(tmp_path, status=1, algorithm=rule, LR=rate, steps=500, measurements=0)
+        status = json.loads((folder / "status.json").read_text())
+        assert status["state"] == "diverged" and 0 < status["step"] < 20
+        assert f"diverged at step {status['step']}" in capsys.readouterr().err
+        assert [row["step"] for row in runs.metrics(folder)] == [0]
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("checkpoint.pt", flip_a_byte),
+        ("checkpoint.pt", lambda path: os.truncate(path, 999)),
+        ("checkpoint.pt", lambda path: path.unlink()),
+        ("checkpoint.pt", lambda path: shutil.copy(path.with_name("weights.pt"), path)),
+        ("checkpoint.pt", lambda path: torch.save({"step": Touches(path.with_name("ran"))}, path)),
+        ("metrics.jsonl", lambda path: path.write_text("{\n" + path.read_text())),
+        ("config.json", lambda path: os.truncate(path, 99)),
+    ],
+)
+def test_a_damaged_file_is_named_and_nothing_is_overwritten(tmp_path, capsys, name, damage):
+    folder = runs.run(tmp_path, steps=2)
+    damage(folder / name)
+    before = runs.contents(folder)
+    runs.run(tmp_path, status=2, steps=4)
+    assert f"{name} is damaged" in capsys.readouterr().err
+    assert runs.contents(folder) == before
+
+
+def test_a_folder_in_use_is_left_to_its_process(tmp_path, capsys):
+    folder = runs.run(tmp_path, steps=2)
+    holder, before = RunFolder(folder), runs.contents(folder)
+    holder.acquire()
+    runs.run(tmp_path, status=2, steps=4)
+    assert "another process" in capsys.readouterr().err and runs.contents(folder) == before
+    holder.release()
+
+
+def assert_same_run(broken, whole):
+    assert torch.equal(runs.weights(broken), runs.weights(whole))
+    assert runs.metrics(broken) == runs.metrics(whole)
+    expected = [(row["step"], pytest.approx(row["train/loss"][0])) for row in runs.metrics(whole)]
+    assert tensorboard_curves(broken)["train_loss/0"] == expected
+    if (broken / "wandb").exists():
+        assert wandb_curves(broken)["train_loss/0"] == expected
+
+
+def test_a_full_disk_at_any_write_loses_nothing(tmp_path, monkeypatch, capsys):
+    settings, real = {**BUSY, "steps": 6, "algorithm": "PCNSGD+R"}, os.fsync
+    whole = runs.run(tmp_path / "whole", **settings)
+    for writes in range(11):  # config, seed, status; three checkpoints and measurements; weights, status
+        room = iter(range(writes))
+
+        def fsync(descriptor, room=room):
+            if next(room, None) is None:
+                os.ftruncate(descriptor, os.fstat(descriptor).st_size - 2)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        monkeypatch.setattr(files.os, "fsync", fsync)
+        assert MainBlock.main(runs.arguments(tmp_path / str(writes), **settings)) == 1
+        assert "No space left on device" in capsys.readouterr().err
+        monkeypatch.setattr(files.os, "fsync", real)
+        assert_same_run(runs.run(tmp_path / str(writes), **settings), whole)
+
+
+def measured(folder):
+    return sum(path.read_bytes().count(b"\n") for path in folder.glob("*/*/*/*/metrics.jsonl"))
+
+
+@pytest.mark.parametrize("rule", runs.RULES)
+def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path, rule):
+    chance = random.Random(rule)
+    settings = {**BUSY, "momentum": 0, "algorithm": rule, "majority": 40, "steps": 90, "checkpoint_seconds": 0.005}
+    whole, broken = runs.run(tmp_path / "whole", **settings), tmp_path / "broken"
+    settings["wandb"] = "offline" if rule == "PCNSGD+O" else "off"
+    for number in (signal.SIGKILL, chance.choice([signal.SIGTERM, signal.SIGINT])):
+        awaited = measured(broken) + chance.randint(1, 5)
+        with subprocess.Popen(runs.command(broken, **settings), stderr=subprocess.PIPE, text=True) as process:
+            while measured(broken) < awaited and process.poll() is None:
+                time.sleep(0.002)
+            time.sleep(chance.uniform(0, 0.04))
+            process.send_signal(number)
+            assert "Traceback" not in process.communicate()[1]
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    assert_same_run(runs.run(broken, **settings), whole)
+
+
+def test_running_out_of_memory_names_the_setting_to_lower(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(CodeBlocks.Bricks, "draw_batch", lambda self: torch.empty(2**60, dtype=torch.uint8))
+    runs.run(tmp_path, status=1, steps=2)
+    assert "out of memory; lower BS" in capsys.readouterr().err
+
+
+def test_a_run_folder_of_format_1_is_reported_on_and_resumed(tmp_path):
+    shutil.copytree(runs.ROOT / "tests/format_1", tmp_path / "stored")
+    subprocess.run([sys.executable, "-m", "pcngd", "report", tmp_path / "stored"], cwd=runs.ROOT, check=True)
+    assert "PCNSGD+R" in (tmp_path / "stored/report/summary.csv").read_text(encoding="utf-8-sig")
+    settings = {"Architecture": "Linear", "algorithm": "PCNSGD+R", "classes": "3,8", "imbalance": 5, **BUSY}
+    settings |= {"precision": "fp64", "BS": 16, "steps": 12}
+    earlier = runs.metrics(runs.only_run(tmp_path / "stored"))
+    resumed, whole = runs.run(tmp_path / "stored", **settings), runs.run(tmp_path / "whole", **settings)
+    assert runs.metrics(resumed)[:2] == earlier and len(runs.metrics(resumed)) == 4
+    torch.testing.assert_close(runs.weights(resumed), runs.weights(whole), rtol=1e-9, atol=1e-12)
