@@ -11,8 +11,8 @@
 : "${DataFolder:=Data}"       # where the data are, or get downloaded to
 
 # Each of these is a list, with spaces between its values.
-: "${Dataset:=Digits}"        # Digits CIFAR10 CIFAR100 MNIST FashionMNIST Arrays
-: "${Architecture:=CNN}"      # Linear MultiPerceptron CNN VGG16 ResNet18 ResNet32
+: "${Dataset:=Digits}"        # Digits CIFAR10 CIFAR100 MNIST FashionMNIST Arrays ImageFolder Table
+: "${Architecture:=CNN}"      # Linear MultiPerceptron CNN VGG16 ResNet18 ResNet32 timm:NAME
 : "${Algorithm:=SGD PCNSGD}"  # GD SGD SGD+O PCNGD PCNSGD PCNSGD+O PCNSGD+R
 : "${LR:=0.3 0.1}"            # learning rate
 : "${BS:=128}"                # batch size, over all classes
@@ -30,7 +30,7 @@ while [ -L "$script" ]; do
     target=$(readlink "$script")
     case $target in /*) script=$target ;; *) script=$(dirname "$script")/$target ;; esac
 done
-here=$(CDPATH='' cd -- "$(dirname -- "$script")" && pwd)
+here=${PCNGD_HOME:-$(CDPATH='' cd -- "$(dirname -- "$script")" && pwd)}
 # shellcheck source=pcngd/shell/sweep.sh
 . "$here/pcngd/shell/sweep.sh"
 

@@ -1,0 +1,1 @@
+../../PythonRunManager.sh
