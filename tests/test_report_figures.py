@@ -53,9 +53,11 @@ def test_sweep_marks_the_chosen_and_the_diverged_settings(tmp_path):
     write_run(tmp_path, LR=0.01, valid=0.6, test=0.9)
     write_run(tmp_path, LR=0.1, valid=0.7, test=0.5)
     write_run(tmp_path, LR=1, state="diverged")
-    marks = {line.get_marker(): line.get_xydata() for line in drawn(tmp_path, "sweep").axes[0].lines}
-    assert marks["."] == pytest.approx(np.array([[0.01, 0.6], [0.1, 0.7]]))
-    assert (marks["o"][0, 0], marks["x"][0, 0]) == (0.1, 1)
+    (axes,) = drawn(tmp_path, "sweep").axes
+    rates = dict(zip(axes.get_xticks(), (label.get_text() for label in axes.get_xticklabels()), strict=True))
+    marks = {line.get_marker(): {rates[x]: y for x, y in line.get_xydata()} for line in axes.lines}
+    assert marks["."] == pytest.approx({"0.01": 0.6, "0.1": 0.7})
+    assert (list(marks["o"]), list(marks["x"])) == (["0.1"], ["1"])
 
 
 def test_null_measures_and_a_single_step_give_fewer_figures_and_no_error(tmp_path):

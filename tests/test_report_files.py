@@ -160,11 +160,13 @@ def test_a_second_report_removes_its_stale_figures_and_keeps_other_files(tmp_pat
     assert left == {"mine.png", "digits-imbalance-60-cnn", "overview.png", "overview.pdf"}
 
 
-def test_beyond_the_limit_problems_get_their_overview_only(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("pcngd.report.command.MOST_PROBLEMS_IN_FULL", 0)
-    write_run(tmp_path)
+@pytest.mark.parametrize("limit", ["MOST_PROBLEMS_IN_FULL", "MOST_METHODS_IN_FULL"])
+def test_beyond_a_limit_problems_get_their_overview_only(tmp_path, monkeypatch, capsys, limit):
+    monkeypatch.setattr(f"pcngd.report.command.{limit}", 1)
+    write_run(tmp_path, imbalance=7)
+    write_run(tmp_path, imbalance=60)
     report(tmp_path)
-    assert [path.name for path in tmp_path.rglob("*.pdf")] == ["overview.pdf"]
+    assert [path.name for path in tmp_path.rglob("*.pdf")] == ["overview.pdf"] * 2
     assert "--figures all" in capsys.readouterr().err
 
 

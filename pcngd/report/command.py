@@ -1,6 +1,7 @@
 """`python -m pcngd report`."""
 
 import os
+import signal
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,8 +12,8 @@ from pcngd.report.problems import load
 from pcngd.runs import checks
 from pcngd.runs.command_line import Parser
 
-# Beyond this many problems, all their figures make a page too heavy to read and slow to draw.
-MOST_PROBLEMS_IN_FULL = 8
+# Beyond this many problems, or methods in all of them together, the figures make a page too heavy and slow.
+MOST_PROBLEMS_IN_FULL, MOST_METHODS_IN_FULL = 6, 30
 MOST_JOBS = 8
 
 
@@ -23,29 +24,28 @@ def command(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--figures",
         choices=["all", "overview", "none"],
-        help=f"default: all; overview where there are more than {MOST_PROBLEMS_IN_FULL} problems",
+        help=f"default: all; overview beyond {MOST_PROBLEMS_IN_FULL} problems or {MOST_METHODS_IN_FULL} methods",
     )
-    parser.add_argument("--jobs", metavar="N", help=f"processes that draw (default: the cores, up to {MOST_JOBS})")
+    parser.add_argument("--jobs", metavar="N", help=f"processes at work (default: the cores, up to {MOST_JOBS})")
     given = parser.parse_args(arguments)
     threshold = None if given.threshold is None else checks.fraction(given.threshold, "--threshold")
     jobs = min(_cores(), MOST_JOBS) if given.jobs is None else checks.integer(1)(given.jobs, "--jobs")
     try:
         _report(checks.place(given.FolderName, "FolderName"), threshold, given.figures, jobs)
     except KeyboardInterrupt:
-        raise Interrupted("Interrupted before the report was complete.", 2) from None
+        raise Interrupted("Interrupted before the report was complete.", signal.SIGINT) from None
 
 
 def _report(folder: str, threshold: float | None, figures: str | None, jobs: int) -> None:
-    sweep = load(folder, threshold)
+    sweep = load(folder, threshold, jobs)
     # After the refusals, which should not wait for matplotlib.
     from pcngd.report.figures import FIGURES
     from pcngd.report.write import write_report
 
-    if figures is None and len(sweep.problems) > MOST_PROBLEMS_IN_FULL:
+    problems, methods = len(sweep.problems), sum(len(problem.methods) for problem in sweep.problems)
+    if figures is None and problems > 1 and (problems > MOST_PROBLEMS_IN_FULL or methods > MOST_METHODS_IN_FULL):
         figures = "overview"
-        notice(
-            f"with {len(sweep.problems)} problems, each gets its overview figure only; --figures all draws the rest."
-        )
+        notice(f"with {methods} methods in {problems} problems, only the overviews are drawn; see --figures all.")
     page = write_report(sweep, {"overview": ["overview"], "none": []}.get(figures or "all", list(FIGURES)), jobs)
     for problem in sweep.problems:
         for caution in cautions(problem):

@@ -65,14 +65,14 @@ class Sweep:
         return sum(len(one.runs) for problem in self.problems for method in problem.methods for one in method.settings)
 
 
-def load(folder: str | Path, threshold: float | None = None) -> Sweep:
+def load(folder: str | Path, threshold: float | None = None, jobs: int = 1) -> Sweep:
     """Reads every run below `folder`. `threshold` replaces the runs' own `tau_threshold`."""
     root = Path(folder)
     if not root.is_dir():
         raise BadInput(f"{root} is not a folder; give the FolderName of a sweep.")
     left_out: list[LeftOut] = []
     groups: dict[object, list[Replica]] = defaultdict(list)
-    for run in read_runs(root):
+    for run in read_runs(root, jobs):
         if run.config is not None:
             groups[labels.problem_key(run.config)].append((run.config, run))
         elif isinstance(run, LeftOut):

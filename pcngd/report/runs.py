@@ -10,6 +10,7 @@ from typing import Any
 
 from pcngd.errors import BadInput
 from pcngd.report.metrics import Metrics, Unusable, read_metrics
+from pcngd.report.parallel import map_in_processes
 from pcngd.runs import files
 from pcngd.runs.settings import FIELDS
 
@@ -42,10 +43,17 @@ class LeftOut:
     config: Config | None = None
 
 
-def read_runs(root: Path) -> Iterator[Run | LeftOut]:
-    unreadable: list[OSError] = []
+def read_runs(root: Path, jobs: int) -> list[Run | LeftOut]:
+    errors: list[OSError] = []
+    runs = map_in_processes(read_run, list(_run_folders(root, errors)), jobs)
+    return runs + [
+        LeftOut(Path(one.filename), DAMAGED, f"the folder cannot be read ({one.strerror})") for one in errors
+    ]
+
+
+def _run_folders(root: Path, errors: list[OSError]) -> Iterator[Path]:
     visited = set()
-    for place, folders, names in os.walk(root, onerror=unreadable.append, followlinks=True):
+    for place, folders, names in os.walk(root, onerror=errors.append, followlinks=True):
         folder, real = Path(place), os.path.realpath(place)
         folders.sort(key=lambda name: (len(name), name))  # Sample2 before Sample10
         named_as_run = re.fullmatch(r"Sample\d+", folder.name) and (folder != root or files.CONFIG in names)
@@ -53,10 +61,8 @@ def read_runs(root: Path) -> Iterator[Run | LeftOut]:
             folders.clear()
         elif named_as_run or files.METRICS in names:
             folders.clear()
-            yield read_run(folder)
+            yield folder
         visited.add(real)
-    for error in unreadable:
-        yield LeftOut(Path(error.filename), DAMAGED, f"the folder cannot be read ({error.strerror})")
 
 
 def read_run(folder: Path) -> Run | LeftOut:

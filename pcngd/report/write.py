@@ -1,21 +1,17 @@
 """Writes `FolderName/report/`."""
 
-import multiprocessing
-import signal
-import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pcngd.errors import BadInput
 from pcngd.report.figures import FIGURES, FORMATS, render
 from pcngd.report.page import page
+from pcngd.report.parallel import map_in_processes
 from pcngd.report.problems import Problem, Sweep
 from pcngd.report.tables import tables
 from pcngd.runs.files import write_atomically
-
-_problems: list[Problem] = []  # in a drawing process: handed over once, not with every figure
 
 
 def write_report(sweep: Sweep, figures: Sequence[str] = tuple(FIGURES), jobs: int = 1) -> Path:
@@ -23,9 +19,10 @@ def write_report(sweep: Sweep, figures: Sequence[str] = tuple(FIGURES), jobs: in
     folder = sweep.folder / "report"
     _store(folder, {})  # to refuse before the work, not after it
     wanted = [(number, name) for number, problem in enumerate(sweep.problems) if problem.methods for name in figures]
+    drawings = map_in_processes(partial(_draw, sweep.problems), wanted, jobs)
     images = {
         f"figures/{sweep.problems[number].slug}/{name}.{extension}": content
-        for (number, name), drawn in zip(wanted, _draw_all(sweep.problems, wanted, jobs), strict=True)
+        for (number, name), drawn in zip(wanted, drawings, strict=True)
         for extension, content in drawn.items()
     }
     contents = images | tables(sweep) | {"index.html": page(sweep, images, complete=set(figures) == set(FIGURES))}
@@ -33,22 +30,8 @@ def write_report(sweep: Sweep, figures: Sequence[str] = tuple(FIGURES), jobs: in
     return folder / "index.html"
 
 
-def _draw_all(problems: list[Problem], wanted: list[tuple[int, str]], jobs: int) -> list[dict[str, bytes]]:
-    if min(jobs, len(wanted)) <= 1:
-        return [render(problems[number], name) for number, name in wanted]
-    # A fork spares each process the imports and a copy of the runs, but is safe on Linux only.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    with ProcessPoolExecutor(min(jobs, len(wanted)), context, _begin_drawing, (problems,)) as pool:
-        return list(pool.map(_draw, wanted))
-
-
-def _begin_drawing(problems: list[Problem]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, once
-    _problems[:] = problems
-
-
-def _draw(task: tuple[int, str]) -> dict[str, bytes]:
-    return render(_problems[task[0]], task[1])
+def _draw(problems: list[Problem], task: tuple[int, str]) -> dict[str, bytes]:
+    return render(problems[task[0]], task[1])
 
 
 def _store(folder: Path, contents: dict[str, bytes]) -> None:

@@ -31,7 +31,7 @@ FIGURES = {
         results.differences, "Paired differences", "An interval that leaves out zero is drawn with a filled dot."
     ),
     "recall": Kind(
-        partial(curves.by_class, key="test/recall", label="test recall", limits=curves.SHARE),
+        partial(curves.by_class, key="test/recall", label="test recall", including=(0, 1)),
         "Recall by class",
         "Under the minority initial drop, the rare classes fall before they rise.",
     ),
@@ -58,7 +58,7 @@ FIGURES = {
         "Between each class's gradient and the first class's. Above 90°, helping one hurts the other.",
     ),
     "projection": Kind(
-        partial(curves.by_class, key="grad/projection", label="batch projection pₗ", limits=curves.COSINE),
+        partial(curves.by_class, key="grad/projection", label="batch projection pₗ", including=(0.8, 1)),
         "Batch projection",
         "The cosine between a class's gradient on the next batch and its gradient on the training set.",
     ),

@@ -68,17 +68,18 @@ def canvas(
     rows = math.ceil(len(titles) / max(1, int((WIDEST - left + gap) / (panel_width + gap))))
     columns = math.ceil(len(titles) / rows)
     width = max(NARROWEST, left + columns * (panel_width + gap) - gap + 2 * EDGE)
-    heading, note = wrapped(heading, (width - 2 * EDGE) / 1.25), wrapped(note, (width - 2 * EDGE) * 1.15)
+    heading, note = wrapped(heading, (width - 2 * EDGE) / 1.25), wrapped(note, (width - 2 * EDGE) * 1.22)
     titles = ["\n".join(wrapped(line, panel_width + gap / 2) for line in title.split("\n")) for title in titles]
     entries = [wrapped(label, width - 1) for label, _ in legend]
     across = max(1, int(width / (LEGEND_HANDLE + max(map(text_width, entries), default=0) * 0.95)))
     legend_height = math.ceil(len(entries) / across) * (max(map(_height, entries), default=0) + 0.02)
-    top = EDGE + _height(heading) * 1.15 + 0.05
+    top = EDGE + _height(heading) * 1.25 + 0.08
     cell = max(map(_height, titles)) + 0.12 + panel_height + below
-    height = top + legend_height + rows * cell + _height(note) + EDGE
+    height = top + legend_height + rows * cell + _height(note) + EDGE / 2
 
     figure = Figure((width, height))
-    figure.text(EDGE / width, 1 - EDGE / height, heading, va="top", size=10, weight="bold")
+    # Not bold: embedding a second font in the PDF would add a fifth to the time.
+    figure.text(EDGE / width, 1 - EDGE / height, heading, va="top", size=11)
     figure.text(EDGE / width, EDGE / 2 / height, note, va="bottom", size=7.5, color=GREY)
     if legend:
         figure.legend(

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import BELOW_PANEL, CHARACTER, INK, canvas, class_label, text_width
@@ -30,7 +31,7 @@ def confusion(problem: Problem) -> Figure | None:
     side = 2.5 if len(shares) <= 8 or classes > MOST_NUMBERED else 1.7
     room = max(map(text_width, names)) * 0.85
     upright = room + CHARACTER / 2 > side / len(ticks)
-    note = "Each row is the share of a true class's test examples, from 0 (white) to 100% (dark); mean over replicas."
+    note = "Percent of each true class, mean over replicas; shaded by its square root."
     figure, panels = canvas(
         problem.name,
         list(shares),
@@ -42,7 +43,7 @@ def confusion(problem: Problem) -> Figure | None:
         below=BELOW_PANEL + (room - 0.1 if upright else 0),
     )
     for axes, share in zip(panels, shares.values(), strict=True):
-        axes.imshow(share, cmap="Blues", vmin=0, vmax=1, interpolation="none", aspect="auto")
+        axes.imshow(share, cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="none", aspect="auto")
         axes.grid(False)
         axes.spines[:].set_visible(True)
         axes.set(xticks=[], yticks=[])
@@ -51,7 +52,7 @@ def confusion(problem: Problem) -> Figure | None:
         if axes.get_ylabel():
             axes.set_yticks(ticks, names, size=7)
         if classes <= MOST_NUMBERED and len(shares) * classes**2 <= MOST_CELLS:
-            for row, column in np.argwhere(share >= 0.05):
-                colour, size = "white" if share[row, column] > 0.55 else INK, 6.5 if classes > 4 else 9
+            for row, column in np.argwhere(share >= (0.03 if classes > 4 else 0)):
+                colour, size = "white" if share[row, column] > 0.35 else INK, 6.5 if classes > 4 else 9
                 axes.text(column, row, f"{100 * share[row, column]:.0f}", ha="center", va="center", c=colour, size=size)
     return figure

@@ -8,13 +8,12 @@ from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import GREY, Look, canvas, class_label
 from pcngd.report.figures.looks import class_groups, method_looks
-from pcngd.report.figures.scales import log_y_axis, step_axis
+from pcngd.report.figures.scales import linear_y_axis, log_y_axis, step_axis
 from pcngd.report.metrics import FIRST_COSINES
 from pcngd.report.problems import Problem
 from pcngd.report.statistics import Array, band, mean_of_known
 
-Limits = tuple[float, float]
-SHARE, COSINE, DEGREES = (-0.02, 1.02), (-1.02, 1.02), (0.0, 180.0)
+SHARE = (-0.02, 1.02)
 MOST_SINGLE_CLASSES = 10  # drawn as thin lines behind their groups
 BANDS = "Each method at its best setting. Lines: mean over replicas; bands: ± one standard error."
 
@@ -24,8 +23,8 @@ def overview(problem: Problem) -> Figure:
     titles = [f"Rarest class: {class_label(problem.classes, rare)} ({problem.counts[rare]:,} examples)", "Macro recall"]
     figure, panels = canvas(problem.name, titles, ("step", "test recall"), BANDS, _legend(problem), _size(problem))
     for method, look in zip(problem.methods, looks, strict=True):
-        plot_band(panels[0], method.best.steps, method.best.curves("test/recall")[:, :, rare], look)
-        plot_band(panels[1], method.best.steps, method.best.curves("test/macro_recall"), look)
+        plot_band(panels[0], method.best.steps, method.best.curves("test/recall")[:, :, rare], look, _shade(problem))
+        plot_band(panels[1], method.best.steps, method.best.curves("test/macro_recall"), look, _shade(problem))
     for axes in panels:
         step_axis(axes, _last_step(problem))
         axes.set_ylim(*SHARE)
@@ -37,8 +36,8 @@ def macro_recall(problem: Problem) -> Figure:
     figure, (by_step, by_time) = canvas(problem.name, ["", ""], labels, note, _legend(problem), _size(problem))
     for method, look in zip(problem.methods, method_looks(problem), strict=True):
         values = method.best.curves("test/macro_recall")
-        plot_band(by_step, method.best.steps, values, look)
-        plot_band(by_time, mean_of_known(method.best.curves("seconds"), 0), values, look)
+        plot_band(by_step, method.best.steps, values, look, _shade(problem))
+        plot_band(by_time, mean_of_known(method.best.curves("seconds"), 0), values, look, _shade(problem))
     step_axis(by_step, _last_step(problem))
     for axes in (by_step, by_time):
         axes.axhline(problem.threshold, color=GREY, linewidth=0.8, linestyle="--")
@@ -53,17 +52,17 @@ def angles(problem: Problem) -> Figure | None:
         return degrees
 
     label = f"angle to class {class_label(problem.classes, 0)} (°)"
-    return by_class(problem, FIRST_COSINES, label, DEGREES, in_degrees)
+    return by_class(problem, FIRST_COSINES, label, (80, 100), in_degrees)
 
 
 def by_class(
     problem: Problem,
     key: str,
     label: str,
-    limits: Limits | None = None,
+    including: tuple[float, float] | None = None,
     convert: Callable[[Array], Array] = np.asarray,
 ) -> Figure | None:
-    """A panel for each method that has the measure. Without `limits`, the y axis is logarithmic."""
+    """A panel for each method that has the measure. The y axis is linear if it is `including` a range, else log."""
     shown = {one: values for one in problem.methods if not np.isnan(values := convert(one.best.curves(key))).all()}
     if not shown:
         return None
@@ -82,21 +81,18 @@ def by_class(
             members = values[:, :, group.members]
             drawn.append(plot_band(axes, method.best.steps, mean_of_known(members, 2), {"color": group.colour}))
             if singles:
-                drawn.append(mean_of_known(members, 0).ravel())
+                drawn += list(mean_of_known(members, 0)) if including else []
                 axes.plot(method.best.steps, mean_of_known(members, 0), color=group.colour, linewidth=0.5, alpha=0.45)
     for axes in panels:
         step_axis(axes, _last_step(problem))
-        if limits is None:
-            log_y_axis(axes, drawn)
-        elif limits is DEGREES:
-            axes.set(yticks=range(0, 181, 45), ylim=limits)
+        if including:
+            linear_y_axis(axes, drawn, including)
         else:
-            negative = any((curve < 0).any() for curve in drawn)
-            axes.set_ylim(*(limits if negative else SHARE))
+            log_y_axis(axes, drawn)
     return figure
 
 
-def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look) -> Array:
+def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look, shade: float = 0.18) -> Array:
     """Draws the mean of `values`, by replica and step, with its standard error. Returns the mean."""
     mean, error = band(values)
     error[np.isinf(error)] = np.nan
@@ -104,7 +100,7 @@ def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look)
     lone = np.flatnonzero(known[1:-1] & ~known[:-2] & ~known[2:]).tolist()  # a line would not show these
     axes.plot(x, mean, marker="." if lone else "", markevery=lone, **look)
     if not np.isnan(error).all():
-        axes.fill_between(x, mean - error, mean + error, color=look["color"], alpha=0.16, linewidth=0)
+        axes.fill_between(x, mean - error, mean + error, color=look["color"], alpha=shade, linewidth=0)
     return mean
 
 
@@ -114,6 +110,11 @@ def _legend(problem: Problem) -> list[tuple[str, Look]]:
 
 def _size(problem: Problem) -> tuple[float, float]:
     return (3.6, 2.4) if len(problem.methods) <= 8 else (5.2, 3.8)
+
+
+def _shade(problem: Problem) -> float:
+    """Many bands on top of one another must not hide the lines."""
+    return min(0.18, 0.8 / len(problem.methods))
 
 
 def _last_step(problem: Problem) -> int:

@@ -9,7 +9,7 @@ from pcngd.report.labels import rule_order
 from pcngd.report.problems import Problem
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, with a violet in place of their yellow.
-COLOURS = ["#333333", "#d55e00", "#e69f00", "#cc79a7", "#56b4e9", "#0072b2", "#009e73", "#7a4fc2"]
+COLOURS = ["#333333", "#d55e00", "#e69f00", "#0072b2", "#56b4e9", "#009e73", "#7a4fc2", "#cc79a7"]
 DASHES = ["-", "--", ":", "-."]
 HEAD, MIDDLE, TAIL = "#0072b2", "#009e73", "#d55e00"
 
@@ -26,10 +26,11 @@ def method_looks(problem: Problem) -> list[Look]:
     places = [rule_order(method.algorithm) for method in problem.methods]
     if len(set(places)) < len(places):
         places = list(range(len(places)))
-    return [
-        {"color": COLOURS[place % len(COLOURS)], "linestyle": DASHES[place // len(COLOURS) % len(DASHES)]}
-        for place in places
-    ]
+    return list(map(nth_look, places))
+
+
+def nth_look(place: int) -> Look:
+    return {"color": COLOURS[place % len(COLOURS)], "linestyle": DASHES[place // len(COLOURS) % len(DASHES)]}
 
 
 def class_groups(problem: Problem) -> list[ClassGroup]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcngd.report.figures.canvas import EDGE, GREY, INK, canvas, class_label, text_width, wrapped
+from pcngd.report.figures.canvas import EDGE, GREY, INK, Look, canvas, class_label, text_width, wrapped
 from pcngd.report.figures.looks import method_looks
-from pcngd.report.figures.scales import step_axis
+from pcngd.report.figures.scales import log_axis, step_axis
 from pcngd.report.pairs import COMPARED, leader_pairs
 from pcngd.report.problems import Problem
 
@@ -35,7 +35,7 @@ def drop(problem: Problem) -> Figure:
 
 def tau(problem: Problem) -> Figure:
     labels = [f"{one.label} ({one.best.reached_tau} of {len(one.best.runs)})" for one in problem.methods]
-    note = "Dots: replicas; upright bar: median; arrow: not reached by the last step. In brackets: how many reached it."
+    note = "Dots: replicas; bar: median; arrow: not reached. Brackets: how many reached it."
     title = f"τ: steps to a test macro recall of {problem.threshold:g}"
     figure, (axes,) = _rows(problem.name, labels, [title], note, width=5)
     for row, (method, look) in enumerate(zip(problem.methods, method_looks(problem), strict=True)):
@@ -44,8 +44,14 @@ def tau(problem: Problem) -> Figure:
         if math.isfinite(method.best.median_tau):
             axes.plot(method.best.median_tau, row, "|", color=INK, markersize=12, markeredgewidth=1.5)
         if len(reached) < len(method.best.runs):
-            axes.plot(method.best.steps[-1], row, ">", color=look["color"], markerfacecolor="white", clip_on=False)
-    step_axis(axes, max(method.best.steps[-1] for method in problem.methods))
+            beyond: Look = {"transform": axes.get_yaxis_transform(), "clip_on": False}
+            axes.plot(1.02, row, ">", color=look["color"], markerfacecolor="white", **beyond)
+    taus = [value for method in problem.methods for value in method.best.by_seed("tau").values()]
+    last = max(max(method.best.steps[-1] for method in problem.methods), 1)
+    if min(taus) == 0:
+        step_axis(axes, last)
+    else:
+        log_axis(axes, "x", min(*taus, last) / 2, last * 1.1)
     return figure
 
 

@@ -1,7 +1,8 @@
 """Axes with few, plain ticks: ticks are most of a figure's drawing time."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,8 +10,8 @@ from matplotlib.ticker import NullLocator
 
 from pcngd.report.statistics import Array
 
-# A log axis shows no more than this, so that one wild value cannot flatten all the others.
-SMALLEST, LARGEST = 1e-12, 1e12
+# A log axis reaches this far from the median, so that a few wild values cannot flatten all the others.
+REACH = 100
 
 
 def step_axis(axes: Axes, last: float) -> None:
@@ -18,28 +19,40 @@ def step_axis(axes: Axes, last: float) -> None:
     last = max(last, 1)
     axes.set_xscale("symlog", linthresh=1, linscale=0.4)
     ticks = [0, *(10**power for power in range(int(math.log10(last)) + 1))]
+    ticks += [int(last)] if last >= 4 * ticks[-1] else []
     axes.set_xticks(ticks, [short(tick) for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(-0.1, last * 1.1)
 
 
 def log_y_axis(axes: Axes, curves: Iterable[Array]) -> None:
-    values = np.concatenate([curve[curve > 0] for curve in curves]).clip(SMALLEST, LARGEST)
-    low, high = (values.min() / 1.3, values.max() * 1.3) if values.size else (0.1, 10)
+    values = np.concatenate([curve[curve > 0] for curve in curves]).clip(1e-100, 1e100)
+    values = values.clip(np.median(values) / REACH, np.median(values) * REACH) if values.size else np.ones(1)
+    log_axis(axes, "y", values.min() / 1.5, values.max() * 1.5)
+
+
+def log_axis(axes: Axes, which: Literal["x", "y"], low: float, high: float) -> None:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for multiples in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 4, 5, 7)):
         ticks = [tick for power in powers for one in multiples if low <= (tick := one * 10.0**power) <= high]
         if len(ticks) >= 3:
             break
     ticks = ticks[:: math.ceil(len(ticks) / 6) or 1]
-    axes.set_yscale("log")
-    axes.set_yticks(ticks, [short(tick) for tick in ticks])
-    axes.yaxis.set_minor_locator(NullLocator())
-    axes.set_ylim(low, high)
+    axes.set(**{f"{which}scale": "log", f"{which}lim": (low, high)})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_ticks(ticks, [short(tick) for tick in ticks])
+    axis.set_minor_locator(NullLocator())
+
+
+def linear_y_axis(axes: Axes, curves: Iterable[Array], including: Sequence[float]) -> None:
+    values = np.concatenate([*curves, including])
+    low, high = np.nanmin(values), np.nanmax(values)
+    axes.set_ylim(low - (high - low) / 30, high + (high - low) / 30)
+    axes.locator_params("y", nbins=6, steps=[1, 2, 5, 10])
 
 
 def short(value: float) -> str:
     for size, letter in ((1e6, "M"), (1e3, "k")):
         if size <= value < 1e9:
-            return f"{value / size:g}{letter}"
+            return f"{value / size:.4g}{letter}"
     return f"{value:.3g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")

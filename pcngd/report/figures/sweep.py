@@ -4,10 +4,9 @@ import math
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 from pcngd.report.figures.canvas import GREY, INK, Look, canvas
-from pcngd.report.figures.looks import COLOURS, DASHES
+from pcngd.report.figures.looks import nth_look
 from pcngd.report.figures.scales import short
 from pcngd.report.labels import in_words, varying
 from pcngd.report.problems import Problem
@@ -28,12 +27,11 @@ def sweep(problem: Problem) -> Figure | None:
     if not names:
         return None
     lines = dict.fromkeys(_line(one, names) for method in methods for one in method.settings)
-    looks = {
-        line: {"color": COLOURS[(5 + index) % 8], "linestyle": DASHES[index // 8 % 4], "marker": "."}
-        for index, line in enumerate(lines)
-    }
+    looks = {line: nth_look(index) | {"marker": "."} for index, line in enumerate(lines)}
     legend = [(line, look) for line, look in looks.items() if line and len(looks) <= MOST_LEGEND_ENTRIES]
-    legend += [("chosen", BEST), ("a replica diverged", DIVERGED)]
+    legend.append(("chosen", BEST))
+    if any(one.diverged for method in methods for one in method.settings):
+        legend.append(("a replica diverged", DIVERGED))
     if any(not one.runs and not one.diverged for method in methods for one in method.settings):
         legend.append(("no finished run", UNSCORED))
     note = "At the last step: mean over the seeds that a method's settings share, ± one standard error."
@@ -41,7 +39,8 @@ def sweep(problem: Problem) -> Figure | None:
     figure, panels = canvas(problem.name, [method.label for method in methods], labels, note, legend)
     for axes, method in zip(panels, methods, strict=True):
         _panel(axes, method, names, looks)
-    scores = [method.score(one).mean for method in methods for one in method.candidates] or [0, 1]
+    estimates = [method.score(one) for method in methods for one in method.candidates]
+    scores = [one.mean + side * (one.error if one.count > 1 else 0) for one in estimates for side in (-1, 1)] or [0, 1]
     margin = max(0.02, (max(scores) - min(scores)) / 6)
     for axes in panels:
         axes.set_ylim(min(scores) - margin, max(scores) + margin)
@@ -50,8 +49,12 @@ def sweep(problem: Problem) -> Figure | None:
 
 
 def _panel(axes: Axes, method: Method, names: list[str], looks: dict[str, Look]) -> None:
-    def x(setting: Setting) -> float:
-        return setting.tuned.get(names[0], setting.tuned["LR"])  # first_lr defaults to LR
+    """The values that were tried stand at even spaces: one far-off LR must not crowd the others together."""
+    values = {one: one.tuned.get(names[0], one.tuned["LR"]) for one in method.settings}  # first_lr defaults to LR
+    tried = sorted(set(values.values()))
+
+    def x(setting: Setting) -> int:
+        return tried.index(values[setting])
 
     for line, look in looks.items():
         if settings := sorted((one for one in method.candidates if _line(one, names) == line), key=x):
@@ -64,12 +67,9 @@ def _panel(axes: Axes, method: Method, names: list[str], looks: dict[str, Look])
     for one in method.settings:
         if one.diverged or not one.runs:
             axes.plot(x(one), 0.04, transform=axes.get_xaxis_transform(), **(DIVERGED if one.diverged else UNSCORED))
-    ticks = sorted(set(map(x, method.settings)))
-    if ticks[0] > 0:
-        axes.set(xscale="log", xlim=(ticks[0] / 1.4, ticks[-1] * 1.4))
-    ticks = ticks[:: math.ceil(len(ticks) / MOST_TICKS)]
-    axes.set_xticks(ticks, list(map(short, ticks)))
-    axes.xaxis.set_minor_locator(NullLocator())
+    ticks = range(0, len(tried), math.ceil(len(tried) / MOST_TICKS))
+    axes.set_xticks(ticks, [short(tried[tick]) for tick in ticks])
+    axes.set_xlim(-0.5, len(tried) - 0.5)
 
 
 def _line(setting: Setting, names: list[str]) -> str:
