@@ -69,6 +69,7 @@ class Backbone(nn.Module):
         side = side or (self.card.side if self.card.side_is_fixed else None)
         self.size = (side, side) if side else shape[1:]
         self.network = _timm().create_model(self.card.name, pretrained=False, num_classes=0)
+        self._caching = [module for module in self.network.modules() if hasattr(module, "attention_bias_cache")]
         self.eval()
         try:
             with torch.no_grad():
@@ -85,6 +86,9 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[2:] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear", antialias=images.shape[2] > self.size[0])
+        # In evaluation mode, LeViT and its kin keep a copy of some weights that outlives a change to them.
+        for module in self._caching:
+            module.attention_bias_cache.clear()
         features: Tensor = self.network(images)
         return features
 

@@ -13,6 +13,7 @@ from pcngd.errors import BadInput
 from pcngd.gradients.engine import forward
 from pcngd.gradients.groups import consecutive_groups
 from pcngd.gradients.loop import cross_entropy
+from pcngd.pretrained import Backbone
 
 timm = pytest.importorskip("timm", reason="pretrained networks need the optional timm")
 NAME = "test_resnet.r160_in1k"
@@ -117,3 +118,14 @@ def test_without_timm_the_refusal_says_how_to_install_it(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(BadInput, match="pip install timm"):
         CodeBlocks.Bricks({"FolderName": tmp_path, "Architecture": f"timm:{NAME}"})
+
+
+def test_a_network_that_caches_attention_biases_uses_its_present_ones():
+    name, images = "tiny_vit_5m_224.in1k", torch.randn(1, 3, 64, 64)
+    backbone, expected = Backbone(f"timm:{name}", (3, 64, 64), None), create_model(name, num_classes=0).eval()
+    with torch.no_grad():
+        for key, parameter in expected.named_parameters():
+            if key.endswith("attention_biases"):
+                parameter.normal_(std=3)
+        backbone.network.load_state_dict(expected.state_dict())
+        torch.testing.assert_close(backbone(images), expected(images))
