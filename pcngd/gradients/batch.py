@@ -35,6 +35,7 @@ class Method:
     one_pass: bool = True  # False: the reference, one backward pass for each group
     rank: int = 0
     processes: int = 1
+    fewest_groups: int = 1  # with fewer, a backward pass for each is cheaper than the engine
     compiled: Compiled | None = None
     parameters: list[Tensor] | None = None  # the trainable ones, where the caller knows them
 
@@ -47,7 +48,7 @@ class BatchGradients:
         self.size = sum(batch.sizes)
         self.parameters = method.parameters or engine.trainable(model)
         self.most_rows = method.most_rows or max(1, self.size)
-        may_pack = method.one_pass or method.most_rows is None
+        may_pack = (method.one_pass and len(batch.sizes) >= method.fewest_groups) or method.most_rows is None
         self.plan = plan(batch.sizes, self.most_rows, may_pack, method.rank, method.processes)
         self.loss = batch.numbers.new_zeros((), dtype=torch.float64)
         self.norms = self.loss.new_zeros(batch.count)  # by group number; `total` does not need them

@@ -65,7 +65,9 @@ class Products:
         self.formed: list[tuple[Tensor, Tensor]] = []  # group numbers, and their gradients
         self.unformed: tuple[Tensor, Tensor, Tensor] | None = None  # inputs, deltas, group numbers
         may_skip = factors.has_gram_form and not must_form
-        if groups.filled is None:
+        if factors.positions == 1 and len(groups.blocks) > 2 and self._is_tiny():
+            self._take_single_examples()
+        elif groups.filled is None:
             self._take_whole_groups(may_skip)
         elif may_skip and self._gram_is_cheaper(len(groups.ids), len(groups.blocks[0].groups)):
             self._take_masked_gram()
@@ -116,6 +118,20 @@ class Products:
         )
         self.unformed = inputs, deltas, ids
 
+    def _is_tiny(self) -> bool:
+        return (
+            self.factors.has_gram_form
+            and len(self.groups.ids) * self.factors.fan_in * self.factors.fan_out < CPU_WORKSPACE
+        )
+
+    def _take_single_examples(self) -> None:
+        """For a tiny weight, one product for each example costs less than a call for each block."""
+        patches, deltas = self.factors.matrices(self.factors.inputs, self.factors.deltas, len(self.groups.ids))
+        self._keep_all(self.groups.add_up(deltas.mT * patches))
+
+    def _keep_all(self, stack: Tensor) -> None:
+        self.formed = [(torch.arange(len(stack), device=stack.device), stack)]
+
     def _take_masked_gram(self) -> None:
         factors, ids = self.factors, self.groups.ids
         terms = self._gram_terms(factors.inputs, factors.deltas, 1)[0]
@@ -129,7 +145,7 @@ class Products:
         stack = self.factors.deltas.new_zeros(count, self.factors.fan_out, self.factors.fan_in)
         for numbers, gradients in self._form_tiles(self.groups.blocks):
             stack.index_add_(0, numbers, gradients)
-        self.formed = [(torch.arange(count, device=stack.device), stack)]
+        self._keep_all(stack)
 
     def _gram_terms(self, inputs: Tensor, deltas: Tensor, tiles: int) -> Tensor:
         patches, deltas = self.factors.matrices(inputs, deltas, tiles)

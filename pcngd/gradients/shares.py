@@ -7,6 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+# A sum of this many squares keeps about six digits in fp32.
+SHORT_SUM = 2**17
+
 
 class Share(Protocol):
     squared_norms: Tensor  # by group, in fp64
@@ -47,7 +50,9 @@ def squared_norms(stack: Tensor) -> Tensor:
 
 
 def total_squared_norm(gradient: Iterable[Tensor]) -> Tensor:
-    return torch.cat([squared_norms(part[None]) for part in gradient]).sum()
+    parts = [squared_norms(part).sqrt() if part.numel() > SHORT_SUM else part for part in gradient]
+    norms = torch.stack(torch._foreach_norm(parts)).double()
+    return norms @ norms
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -18,7 +18,12 @@ class Anatomy:
     multiply_adds: int  # in one example's forward pass
     couples_examples: bool  # in training, one example's output depends on the others
     has_dropout: bool
+    has_convolutions: bool
     last_linear: nn.Linear | None
+
+    def fewest_groups_for_the_engine(self) -> int:
+        """A perceptron's step is so short that the engine's fixed cost is that of about three passes."""
+        return 1 if self.has_convolutions else 4
 
     def rows_at_once(self, device: torch.device) -> int:
         """The batch that runs fastest for its size. Each one reads all weights, so large networks want more."""
@@ -61,5 +66,6 @@ def examine(model: nn.Module, sample: Tensor) -> Anatomy:
         max(parameters, sum(layer.weight[0].numel() * size for layer, size in weighted)),
         mixes or any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in leaves),
         any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0 for layer in leaves),
+        any(not isinstance(layer, nn.Linear) for layer, _ in weighted),
         next((layer for layer, _ in reversed(calls) if isinstance(layer, nn.Linear)), None),
     )

@@ -63,6 +63,7 @@ class Trainer:
             settings.engine == "auto",
             machine.rank,
             machine.processes,
+            fewest_groups=self.anatomy.fewest_groups_for_the_engine(),
             parameters=self.parameters,
         )
         self.phase = self._phase(settings.algorithm, settings.LR)
