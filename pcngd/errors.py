@@ -64,7 +64,7 @@ def exit_status(command: Callable[[], object]) -> int:
             print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr, flush=True)
         return error.status
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         return 130
     return 0
 

@@ -14,7 +14,10 @@ echo "$(printf '%s|' "$@")$OMP_NUM_THREADS|$CUDA_VISIBLE_DEVICES" >> "$(dirname 
 echo "hello from LR $7"
 case $7 in
     fail) exit 1 ;;
-    meet*) touch "$0.$7"; for _ in $(seq 100); do [ -e "$0.meet1" ] && [ -e "$0.meet2" ] && exit 0; sleep 0.1; done; exit 1 ;;
+    meet*)
+        touch "$0.$7"
+        for _ in $(seq 100); do [ -e "$0.meet1" ] && [ -e "$0.meet2" ] && exit 0; sleep 0.1; done
+        exit 1 ;;
     slow) exec sleep 60 ;;
 esac
 """

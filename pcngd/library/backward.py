@@ -59,7 +59,7 @@ def backward(
     ids = _checked_ids(targets if groups is None else groups, "targets" if groups is None else "groups")
     model, replicas = getattr(model, "_orig_mod", model), None  # torch.compile's wrapper hides the layers
     if isinstance(model, DistributedDataParallel):
-        model, replicas = model.module, Replicas(model)
+        replicas, model = Replicas(model), model.module
         num_groups = replicas.count_groups(ids) if num_groups is None else num_groups
     device = engine.trainable(model)[0].device
     grouping, numbers, count = _arrange(ids, num_groups, device, keep_absent=replicas is not None)

@@ -81,7 +81,7 @@ def read_run(folder: Path) -> Run | LeftOut:
         return Run(folder, config, _complete(read_metrics(folder, len(config["classes"])), status["step"]))
     except (Unusable, BadInput, OSError, RecursionError) as error:
         # The runner's messages go on to advise on resuming, and the list already names the folder.
-        cause = str(error).partition(". Nothing was overwritten")[0]
+        cause = error.finding if isinstance(error, files.Damaged) else str(error)
         return LeftOut(
             folder, DAMAGED, cause.removeprefix(f"{folder}{os.sep}").replace(f"{folder} has", "it has"), config
         )

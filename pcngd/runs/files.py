@@ -16,8 +16,9 @@ Row = dict[str, Any]  # one measurement
 
 class Damaged(BadInput):
     def __init__(self, path: Path, cause: object) -> None:
+        self.finding = f"{path} is damaged ({cause})"
         super().__init__(
-            f"{path} is damaged ({cause}). Nothing was overwritten: restore the file, "
+            f"{self.finding}. Nothing was overwritten: restore the file, "
             f"or move {path.parent.name} aside to start that run again."
         )
 

@@ -41,6 +41,7 @@ class RunRecord:
         self.seconds = 0.0  # spent in steps
         self._signal: int | None = None
         self._saved_step = -1
+        self._measuring = False
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -81,7 +82,10 @@ class RunRecord:
         self.checkpoint()
         row = None
         if step > last_measured:
+            self._measuring = True
+            self._stop_if_asked()
             row = self.measurer.measure(self.rows, self.seconds)
+            self._measuring = False
             if any(value is None for value in row["train/loss"]):
                 self._diverged(self.trainer.step)
             if self.writes:
@@ -95,17 +99,20 @@ class RunRecord:
     def _between_steps(self) -> None:
         if self.machine.device.type == "cpu" or self.trainer.step % STEPS_BETWEEN_CHECKS == 0:
             self._stop_if_diverged()
-        saved = self._saved_step == self.trainer.step
+        self._stop_if_asked()
+        if self.writes and time.monotonic() - self._last_checkpoint >= self.settings.checkpoint_seconds:
+            self.checkpoint()
+
+    def _stop_if_asked(self) -> None:
         if self._signal is not None:
-            if not saved:
-                self.checkpoint()
+            self.checkpoint()
             raise Interrupted(
                 f"Stopped at step {self.trainer.step}. The same command goes on from there.", self._signal
             )
-        if self.writes and not saved and time.monotonic() - self._last_checkpoint >= self.settings.checkpoint_seconds:
-            self.checkpoint()
 
     def checkpoint(self) -> None:
+        if self._saved_step == self.trainer.step:
+            return
         self.machine.finish_work()
         self.seconds += time.monotonic() - self._lap
         self._stop_if_diverged()
@@ -166,11 +173,11 @@ class RunRecord:
 
     @contextmanager
     def _deferred_signals(self) -> Iterator[None]:
-        """A signal lets the step end and saves it. A second Ctrl-C does not wait."""
+        """A signal lets the step end and saves it. A measurement, or a second Ctrl-C, does not wait."""
 
         def note(number: int, frame: object) -> None:
             # Among several processes, one that waited for its step to end could wait for one that has left.
-            if self.machine.processes > 1 or self._signal == number == signal.SIGINT:
+            if self._measuring or self.machine.processes > 1 or self._signal == number == signal.SIGINT:
                 raise Interrupted("Stopped. The same command goes on from the last checkpoint.", number)
             self._signal = self._signal or number
 
