@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.measuring import hardware, markdown, run_command
+from benchmarks.measuring import hardware, run_command
+from benchmarks.tables import markdown
 
 NUMBER_COLUMNS, TEXT_COLUMNS, CATEGORIES = 26, 4, 10
 ROWS_AT_ONCE = 10_000

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import AUTHORS, LOOP, OURS, PEERS, PLAIN, Row, Step, our_step, rival_step
-from benchmarks.measuring import PeakMemory, hardware, markdown, seconds
+from benchmarks.measuring import PeakMemory, hardware, seconds
+from benchmarks.tables import markdown
 
 SIZES = {"MultiPerceptron": 400, "CNN": 400, "ResNet18": 400, "VGG16": 200}
 # A proportional batch of 200 holds all of 100 classes only up to a mild imbalance.

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import Row, our_step
-from benchmarks.measuring import hardware, markdown, run_command, seconds
+from benchmarks.measuring import hardware, run_command, seconds
+from benchmarks.tables import markdown
 from pcngd.runs.files import read_metrics
 
 Lines = Iterator[tuple[str, str, float]]

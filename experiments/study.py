@@ -1,0 +1,93 @@
+"""What the studies share: the command line, calls of the runner, and equal tuning for every method."""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pcngd.runs import files
+from pcngd.runs.naming import run_path
+from pcngd.runs.settings import POSITIONAL, check_params, spelling
+
+RUNNER = Path(__file__).resolve().parent.parent / "PythonRunManager.sh"
+SEED = 2023
+GRID_STEP = 3
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One method on one problem. `params["LR"]` is the first guess at its learning rate."""
+
+    folder: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    replicas: int = 3
+    tuned: bool = True
+
+
+class Study:
+    def __init__(self, description: str | None) -> None:
+        parser = argparse.ArgumentParser(description=description)
+        parser.add_argument("DataFolder", help="where CIFAR is, or gets downloaded to")
+        parser.add_argument("--results", type=Path, default=Path("Results"), help="default: Results")
+        parser.add_argument("--size", choices=["small", "full"], default="small", help="for 2 cores, or for a GPU")
+        parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on its share of the cores")
+        self.options = parser.parse_args()
+        self.small = self.options.size == "small"
+
+    def run(self, arms: Iterable[Arm]) -> None:
+        """Finished runs are skipped and unfinished ones resume, so the same command carries on."""
+        with ThreadPoolExecutor(self.options.jobs) as pool:
+            list(pool.map(self._tune_and_repeat, arms))
+
+    def params(self, arm: Arm, **changes: Any) -> dict[str, Any]:
+        folder = self.options.results / self.options.size / arm.folder
+        common = {"FolderName": folder, "DataFolder": self.options.DataFolder, "wandb": "off", "GF": 0, "DP": 0}
+        return {**common, **arm.params, **changes}
+
+    def _tune_and_repeat(self, arm: Arm) -> None:
+        rate = self._tune(arm) if arm.tuned else arm.params["LR"]
+        for replica in range(1, arm.replicas + 1):
+            self.score(self.params(arm, LR=rate, SampleIndex=replica))
+
+    def _tune(self, arm: Arm) -> float:
+        """Four trials on replica 1: a guess, a third of it, three times it, and one more where the best points."""
+        guess = arm.params["LR"]
+        low, high = _rounded(guess / GRID_STEP), _rounded(guess * GRID_STEP)
+        scores = {rate: self.score(self.params(arm, LR=rate, SampleIndex=1)) for rate in (low, guess, high)}
+        best = max(scores, key=scores.__getitem__)
+        beyond = {low: low / GRID_STEP, high: high * GRID_STEP}
+        last = _rounded(beyond.get(best) or math.sqrt(guess * max(low, high, key=scores.__getitem__)))
+        scores[last] = self.score(self.params(arm, LR=last, SampleIndex=1))
+        return float(max(sorted(scores), key=scores.__getitem__))
+
+    def score(self, params: Mapping[str, Any]) -> float:
+        """Runs it if need be. Its validation macro recall at the last step; −1 if it diverged."""
+        folder = run_path(check_params(params))
+        status = files.read_status(folder)
+        if status["state"] == "unfinished" or (status["state"] == "finished" and status["step"] < params["steps"]):
+            self._call_runner(dict(params))
+        state = files.read_status(folder)["state"]
+        if state == "unfinished":
+            sys.exit(f"{folder} did not finish; mend what the run reported above, and run this again.")
+        return -1 if state == "diverged" else float(files.read_metrics(folder)[-1]["valid/macro_recall"])
+
+    def _call_runner(self, params: dict[str, Any]) -> None:
+        replica = str(params.pop("SampleIndex"))
+        variables = {name: params.pop(name) for name in POSITIONAL if name in params}
+        variables |= {"Algorithm": params.pop("algorithm"), "Imbalance": params.pop("imbalance"), "Seed": SEED}
+        variables |= {"PYTHON": sys.executable, "Jobs": 1}
+        if self.options.jobs > 1:
+            variables["OMP_NUM_THREADS"] = max(1, (os.cpu_count() or 1) // self.options.jobs)
+        options = [f"{spelling(name)}={value}" for name, value in params.items()]
+        environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+        subprocess.run([RUNNER, replica, replica, *options], env=environment, check=False)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
