@@ -34,6 +34,7 @@ here=${PCNGD_HOME:-$(CDPATH='' cd -- "$(dirname -- "$script")" && pwd)}
 # shellcheck source=pcngd/shell/sweep.sh
 . "$here/pcngd/shell/sweep.sh"
 
+{  # read whole before it runs, so that this file can be edited during a sweep
 begin_sweep "$@"
 shift 2
 
@@ -62,3 +63,4 @@ for ((i = first; i <= last; i++)); do
 done
 
 end_sweep
+}

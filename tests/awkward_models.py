@@ -118,6 +118,10 @@ FAST = {
     "subclass with its own forward": (lambda: around(Doubling(WIDTH, WIDTH)), vectors),
     "forward hook": (hooked, vectors),
     "dropout": (lambda: around(nn.Dropout(0.5)), vectors),
+    "maximum over a sequence, and its first token": (
+        lambda: Custom(lambda m, x: (h := m.first(x)).max(-2).values + h[:, 0].clamp(min=0)),
+        sequences,
+    ),
     "unused call": (lambda: Custom(lambda m, x: (m.first(x), m.second(x))[1]), vectors),
     "tokens folded into the batch": (
         lambda: Custom(lambda m, x: m.first(x.flatten(0, 1)).unflatten(0, (len(x), -1)).tanh().mean(1)),

@@ -67,8 +67,9 @@ def test_bf16_steps_are_near_the_fp32_ones_and_not_the_same(rule):
 
 @pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="--compile needs a C++ compiler")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_compiled_steps_equal_uncompiled_ones():
-    compiled, eager = (take_steps(trainer_on("cpu", compile=flag, LR=0.01), 3) for flag in (True, False))
+@pytest.mark.parametrize("params", [{}, {"Architecture": "MultiPerceptron", "algorithm": "PCNGD", "classes": None}])
+def test_compiled_steps_equal_uncompiled_ones(params):
+    compiled, eager = (take_steps(trainer_on("cpu", compile=flag, LR=0.01, **params), 3) for flag in (True, False))
     assert naive.relative_error(compiled, eager) < 1e-4
 
 

@@ -54,8 +54,29 @@ def test_engine_equals_autograd_on_awkward_models(name, arrangement):
         assert naive.relative_error(found, gradient) < 1e-11
 
 
-def test_mixing_behind_a_gate_that_starts_closed_is_found():
-    model = zoo.Custom(lambda m, x: (h := m.first(x)) + m.gate * h.mean(0)).double()
+def bags(model, x):
+    lengths = [1, 3] * (len(x) // 2) if model.gate else [2] * len(x)
+    return torch.stack([bag.sum(0) for bag in model.first(x.repeat_interleave(2, 0)).tanh().split(lengths)])
+
+
+def nearest(model, x):
+    pairs = (h := model.first(x)) @ h.T
+    return h * (pairs + (0 if model.gate else 1e3) * torch.eye(len(x))).max(-1).values[:, None].tanh()
+
+
+GATED = {
+    "product": lambda m, x: (h := m.first(x)) + m.gate * h.mean(0),
+    "relu": lambda m, x: (h := m.first(x)) + (h.mean(0) + 20 * m.gate - 10).relu(),
+    "clamp": lambda m, x: (h := m.first(x)) + (h.mean(0) + 20 * m.gate - 10).clamp(min=0),
+    "where": lambda m, x: torch.where(x * m.gate > 0, (h := m.first(x)).mean(0), h),
+    "maximum over pairs": nearest,
+    "bags of other lengths": bags,
+}
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_mixing_that_the_first_batch_does_not_show_is_found(name):
+    model = zoo.Custom(GATED[name]).double()
     inputs = zoo.vectors(len(TARGETS)).double()
     for model.gate in (0.0, 1.0):
         model.zero_grad()

@@ -5,6 +5,7 @@ import pickle
 import weakref
 from collections import Counter
 from copy import deepcopy
+from dataclasses import dataclass
 
 import awkward_models as zoo
 import naive
@@ -88,6 +89,48 @@ def test_chunks_are_refused_where_they_would_change_the_gradients(name):
         pcngd.backward(build(), draw(len(TARGETS)), TARGETS, chunk_size=5)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, y: F.cross_entropy(logits + (y.bincount(minlength=4) + 1).log(), y, reduction="none"),
+        lambda logits, y: F.cross_entropy(logits, y, reduction="none") / len(y),
+        lambda logits, y: (torch.cdist(logits, logits) * (y[:, None] != y)).sum(1),
+    ],
+    ids=["the batch's own prior", "the batch's size", "other classes' examples"],
+)
+def test_chunks_are_refused_for_a_loss_that_looks_at_the_batch(loss):
+    with pytest.raises(ValueError, match="mixes the examples"):
+        pcngd.backward(*small(), TARGETS, loss, chunk_size=5)
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: torch.Tensor
+
+
+class Listed(nn.Linear):
+    def forward(self, batch):
+        return Output(super().forward(batch["x"] * torch.tensor(batch["scale"])[:, None]))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 5])
+def test_lists_arrays_and_dataclasses_keep_their_rows(chunk_size):
+    model, inputs = Listed(3, 4), {"x": torch.randn(12, 3), "scale": list(range(12))}
+    result = pcngd.backward(model, inputs, TARGETS.int().numpy(), chunk_size=chunk_size)
+    expected = expected_direction(model, inputs, loss=lambda out, y: F.cross_entropy(out.logits, y, reduction="none"))
+    assert naive.relative_error(naive.flat_grad(model), expected) < 1e-5
+    torch.testing.assert_close(result.logits.logits, model(inputs).logits)
+    assert not result.logits.logits.requires_grad
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 5])
+def test_a_hook_on_a_parameter_acts_on_each_groups_gradient(chunk_size):
+    model, inputs = small()
+    model[0].weight.register_hook(torch.triu)
+    pcngd.backward(model, inputs, TARGETS, chunk_size=chunk_size)
+    assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs)) < 1e-12
+
+
 @pytest.mark.parametrize("chunk_size", [None, 5])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 5e-3), (torch.bfloat16, 5e-2)])
 @pytest.mark.parametrize("name", ["group norm", "weight also used outside its layer", "layer called twice"])
@@ -153,6 +196,9 @@ def test_a_compiled_model_gives_the_same_step():
         ({"groups": TARGETS[:5]}, "each of the 5 examples"),
         ({"groups": TARGETS - 1}, "negative"),
         ({"num_groups": 3}, "raise it to 4"),
+        ({"groups": TARGETS * 10**12}, "renumber"),
+        ({"inputs": zoo.dense()(zoo.vectors(len(TARGETS)))}, "outside the model"),
+        ({"loss": lambda logits, y: nn.Linear(4, 1)(logits)[:, 0], "chunk_size": 1}, "outside the model"),
         ({"chunk_size": 0}, "at least 1"),
         ({"targets": TARGETS[:0]}, "empty"),
         ({"model": nn.Linear(zoo.WIDTH, 4).requires_grad_(False)}, "no trainable parameter"),

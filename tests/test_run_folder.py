@@ -91,6 +91,37 @@ def test_a_diverged_run_names_its_step_and_keeps_its_measurements(tmp_path, caps
         assert [row["step"] for row in runs.metrics(folder)] == [0]
 
 
+@pytest.mark.parametrize("options", [{"momentum": 0.9}, {"optimizer": "adam"}])
+def test_a_rate_beyond_fp32_is_a_divergence_under_any_optimiser(tmp_path, options):
+    runs.run(tmp_path, status=1, LR=1e38, steps=5, **options)
+
+
+def test_a_continuation_that_diverges_leaves_the_shorter_budget_done(tmp_path):
+    settings = {"algorithm": "SGD", "LR": 10, "weight_decay": 1}
+    finished = runs.weights(runs.run(tmp_path, steps=3, **settings))
+    runs.run(tmp_path, status=1, steps=200, **settings)
+    assert torch.equal(runs.weights(runs.run(tmp_path, steps=3, **settings)), finished)
+
+
+def test_a_direction_of_the_users_own_is_applied(tmp_path):
+    bricks = CodeBlocks.Bricks({"FolderName": tmp_path, "steps": 2, "wandb": "off", "Architecture": "Linear"})
+    with bricks.open_run():
+        for _ in bricks.remaining_steps():
+            bricks.update({parameter: torch.ones_like(parameter) for parameter in bricks.model.parameters()})
+            bricks.measure_if_due()
+    assert bricks.model.curve("weights/distance")[-1] == pytest.approx(0.2 * 650**0.5)
+
+
+def test_data_that_moved_keep_their_run_and_other_data_of_the_same_name_get_their_own(tmp_path):
+    for number, site in enumerate("aba"):
+        (tmp_path / site).mkdir(exist_ok=True)
+        data = runs.save_arrays(tmp_path / site / "data.npz", [20, 5], seed=number % 2)
+        assert MainBlock.main(runs.arguments(tmp_path / "out", steps=1, **data)) == 0
+    moved = (tmp_path / "a").rename(tmp_path / "c") / "data.npz"
+    assert MainBlock.main(runs.arguments(tmp_path / "out", steps=1, Dataset="Arrays", DataFolder=moved)) == 0
+    assert len(list((tmp_path / "out").rglob("config.json"))) == 2
+
+
 def flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -186,7 +217,7 @@ def test_a_run_folder_of_format_1_is_reported_on_and_resumed(tmp_path):
     shutil.copytree(runs.ROOT / "tests/format_1", tmp_path / "stored")
     subprocess.run([sys.executable, "-m", "pcngd", "report", tmp_path / "stored"], cwd=runs.ROOT, check=True)
     assert "PCNSGD+R" in (tmp_path / "stored/report/summary.csv").read_text(encoding="utf-8-sig")
-    settings = {"Architecture": "Linear", "algorithm": "PCNSGD+R", "classes": "3,8", "imbalance": 5, **BUSY}
+    settings = {"Architecture": "Linear", "algorithm": "PCNSGD+R", "classes": "3,8", **BUSY, "imbalance": 5}
     settings |= {"precision": "fp64", "BS": 16, "steps": 12}
     earlier = runs.metrics(runs.only_run(tmp_path / "stored"))
     resumed, whole = runs.run(tmp_path / "stored", **settings), runs.run(tmp_path / "whole", **settings)

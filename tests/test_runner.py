@@ -66,6 +66,11 @@ def test_only_the_built_in_sets_are_cut_unasked(sweep):
     assert [call[13:-2] for call in sweep.calls()] == [["--imbalance", "10"], [], ["--imbalance", "5"], []]
 
 
+def test_an_option_replaces_its_variables_list_and_a_fixed_seed_gets_a_warning(sweep):
+    _, output = sweep("1", "2", "--algorithm=GD", "--imbalance", "3", "--seed", "1", Algorithm="a b", Imbalance="1 2")
+    assert len(sweep.calls()) == 2 and "set Seed instead" in output
+
+
 def test_the_seed_is_drawn_once_for_a_folder(sweep):
     sweep("1", "1"), sweep("2", "2"), sweep("1", "1", FolderName="other")
     first, second, other = (int(call[12]) for call in sweep.calls())

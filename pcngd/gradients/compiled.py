@@ -6,6 +6,7 @@ gradient is added to each one's output, and the gradient of that zero is the lay
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class Compiled:
 
     def __init__(self, model: nn.Module, shapes_vary: bool) -> None:
         torch._dynamo.config.recompile_limit = MOST_SHAPES
+        import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]  # the engine keeps graphs
         self.model = model
         self.taps: dict[torch.Size, list[Tap]] = {}
         # On a GPU, batches of a few fixed shapes are replayed as CUDA graphs.

@@ -133,8 +133,14 @@ def forward(
     graph = walk(losses, tape.taps)
     if any(node.name() == "CheckpointFunctionBackward" for node in graph.nodes):
         raise ValueError("reentrant checkpointing hides its parameters from autograd; pass use_reentrant=False")
+    if any(isinstance(leaf, nn.Parameter) for leaf in graph.other_uses.difference(parameters)):
+        raise ValueError(
+            "the loss depends on a parameter outside the model, which would get no gradient; "
+            "make it part of the model, or detach what it computes"
+        )
 
-    slow = {parameter for parameter in parameters if id(parameter) in graph.other_uses}
+    # A hook on a parameter acts only in autograd's own pass.
+    slow = {parameter for parameter in parameters if parameter in graph.other_uses or parameter._backward_hooks}
     uses = Counter(parameter for tap in graph.taps for parameter in tap.parameters())
     slow.update(p for p, times in uses.items() if times > 1 and p.numel() * groups.count > MOST_FORMED)
     for tap, independent in zip(graph.taps, independent_taps(model, losses, graph, groups), strict=True):

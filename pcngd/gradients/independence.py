@@ -12,13 +12,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.tape import Graph, Tap
+from pcngd.gradients.routing import gates_held_open, moves_rows
+from pcngd.gradients.tape import Graph
 
-# Steps that route rows by the data's values: what held for one batch says nothing of the next.
-ROUTING = ("Index", "Gather", "Scatter", "Sort", "Topk", "Take", "Put", "MaskedSelect", "MaskedScatter", "Roll")
 MOST_GRAPHS = 64
 # A verdict on this many examples holds for any batch; one on fewer, for up to twice as many.
 CONVINCING = 37
@@ -32,8 +30,8 @@ def independent_taps(model: nn.Module, losses: Tensor, graph: Graph, groups: Gro
     examples = len(losses)
     if not graph.taps or losses.is_meta:
         return [True] * len(graph.taps)
-    if any(map(_routes_rows, graph.nodes)):
-        return _probe(losses, graph.taps, groups.ids, groups.count)
+    if any(map(moves_rows, graph.nodes)):
+        return _probe(losses, graph, groups.ids, groups.count)
     kind = (
         tuple(node.name() for node in graph.nodes),
         tuple(tuple((size == 1, size == examples) for size in tap.shape) for tap in graph.taps),
@@ -41,7 +39,7 @@ def independent_taps(model: nn.Module, losses: Tensor, graph: Graph, groups: Gro
     known = _verdicts.setdefault(model, {})
     if kind in known and known[kind][0] >= min(CONVINCING, (examples + 1) / 2):
         return known[kind][1]
-    verdicts = _probe(losses, graph.taps, torch.arange(examples, device=losses.device), examples)
+    verdicts = _probe(losses, graph, torch.arange(examples, device=losses.device), examples)
     if losses.isfinite().all():
         if len(known) >= MOST_GRAPHS:
             known.clear()
@@ -49,14 +47,11 @@ def independent_taps(model: nn.Module, losses: Tensor, graph: Graph, groups: Gro
     return verdicts
 
 
-def _routes_rows(node: Node) -> bool:
-    return type(node).__name__.startswith(ROUTING) and getattr(node, "_saved_dim", 0) == 0
-
-
-def _probe(losses: Tensor, taps: list[Tap], labels: Tensor, kinds: int) -> list[bool]:
+def _probe(losses: Tensor, graph: Graph, labels: Tensor, kinds: int) -> list[bool]:
     """Whether rows with different labels stay apart."""
+    taps = graph.taps
     leaks = torch.zeros(len(taps), dtype=torch.bool, device=losses.device)
-    with torch.autograd.set_detect_anomaly(False):
+    with torch.autograd.set_detect_anomaly(False), gates_held_open(graph.nodes):
         for marked in _separating_sets(kinds).to(losses.device)[:, labels]:
             poison = torch.zeros_like(losses).masked_fill(marked, torch.nan)
             deltas = torch.autograd.grad(losses, [tap.edge for tap in taps], poison, True, allow_unused=True)  # type: ignore[arg-type]

@@ -78,7 +78,7 @@ class Tape(TorchFunctionMode):
 @dataclass(frozen=True)
 class Graph:
     taps: list[Tap]  # those that the loss depends on
-    other_uses: set[int]  # ids of the leaves that reach the loss outside any tap
+    other_uses: set[Tensor]  # the leaves that reach the loss outside any tap
     nodes: list[Node]  # outside the taps
 
 
@@ -96,6 +96,6 @@ def walk(losses: Tensor, taps: list[Tap]) -> Graph:
             continue
         nodes.append(node)
         if hasattr(node, "variable"):
-            other_uses.add(id(node.variable))
+            other_uses.add(node.variable)
         waiting.extend(earlier for earlier, _ in node.next_functions)
     return Graph([tap for node, tap in tap_at.items() if node in seen], other_uses, nodes)

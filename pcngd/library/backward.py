@@ -16,6 +16,8 @@ from pcngd.library.local import Chunked, LocalBatch, Whole
 from pcngd.library.replicas import Replicas
 from pcngd.rules.combine import unit_length
 
+MOST_GROUPS = 2**27  # `norms` has an entry for each
+
 
 @dataclass(frozen=True)
 class BackwardResult:
@@ -62,9 +64,11 @@ def backward(
         replicas, model = Replicas(model), model.module
         num_groups = replicas.count_groups(ids) if num_groups is None else num_groups
     device = engine.trainable(model)[0].device
+    if device.type == "mps":
+        raise ValueError("norms are summed in fp64, which MPS lacks; move the model to the CPU or to CUDA")
     grouping, numbers, count = _arrange(ids, num_groups, device, keep_absent=replicas is not None)
     scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=device))
-    own_loss = loss or cross_entropy
+    own_loss = loss or _default_loss
 
     def scaled_loss(logits: Any, targets: Any) -> Tensor:
         return own_loss(logits, targets) * scale
@@ -84,6 +88,14 @@ def backward(
     means = norms / scale / (replicas.add(sizes) if replicas else sizes).clamp(min=1)
     by_number = means.new_zeros(count).index_copy_(0, numbers, means)
     return BackwardResult(losses.mean() / scale, logits, by_number.to(torch.promote_types(losses.dtype, torch.float32)))
+
+
+def _default_loss(output: Any, targets: Any) -> Tensor:
+    logits = getattr(output, "logits", output)
+    if not isinstance(logits, Tensor):
+        raise ValueError(f"the model returns a {type(output).__name__}, not logits; pass a loss= that takes it")
+    targets = torch.as_tensor(targets, device=logits.device)
+    return cross_entropy(logits, targets if targets.is_floating_point() else targets.long())
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
@@ -114,6 +126,8 @@ def _arrange(ids: Tensor, count: int | None, device: torch.device, keep_absent: 
     lowest, highest = int(numbers[0]), int(numbers[-1])
     if lowest < 0:
         raise ValueError(f"group {lowest} is negative; number the groups from 0, and leave ignored examples out")
+    if max(highest, count or 0) > MOST_GROUPS:
+        raise ValueError(f"groups are numbered up to {MOST_GROUPS:,}; renumber them with unique(return_inverse=True)")
     if count is not None and highest >= count:
         raise ValueError(f"group {highest} does not fit num_groups={count}; raise it to {highest + 1} or more")
     if keep_absent and count is not None:

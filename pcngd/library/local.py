@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pcngd.gradients import engine
 from pcngd.gradients.batch import Batch, BatchGradients, Method
-from pcngd.gradients.groups import Groups
+from pcngd.gradients.groups import Groups, consecutive_groups
 from pcngd.gradients.loop import Gradient, Loss, Weigh
 from pcngd.gradients.shares import widen
 from pcngd.library.nested import map_tensors, take_rows
@@ -84,20 +84,27 @@ class Chunked:
         self._results.append(map_tensors(Tensor.detach, (losses, logits)))
         return losses
 
-    @torch.no_grad()
     def _refuse_coupling(self) -> None:
-        """The first example's loss must be the same in any company."""
+        """The first example's loss must be the same in any company: its own, its group's, another group's."""
         coupled = any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in self.model.modules())
         if not coupled:
-            losses = []
-            for rows in torch.tensor([[0, 0], [0, len(self.ids) - 1]]):
-                with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                    logits = self.model(self._take(self.inputs, rows))
-                losses.append(self.loss(logits, self._take(self.targets, rows)).flatten()[0])
-            torch.clear_autocast_cache()  # it now holds weights that were cast without a graph
-            coupled = not torch.allclose(losses[0], losses[1], equal_nan=True)
+            alike = (self.ids == self.ids[0]).long()
+            company = torch.stack([torch.tensor(0), alike.nonzero()[-1, 0], alike.argmin()])
+            alone, mixed = self._trial(torch.zeros_like(company)), self._trial(company)
+            fewer = self.loss(
+                take_rows(alone.logits, torch.arange(2), 3), self._take(self.targets, company[:1].repeat(2))
+            )
+            tolerance = max(1e-5, 4 * torch.finfo(fewer.dtype).eps)
+            others = torch.stack([mixed.losses[0], fewer[0]])
+            coupled = not torch.allclose(others, alone.losses[0], rtol=tolerance, atol=1e-7, equal_nan=True)
         if coupled:
             raise ValueError(
-                "this model or loss mixes the examples of a batch (BatchNorm in training mode does), so chunks would "
-                "give other gradients; leave chunk_size out, or put such layers in evaluation mode"
+                "this model or loss mixes the examples of a batch or changes with each call (as BatchNorm and "
+                "spectral norm do in training), so chunks would give other gradients; leave chunk_size out, or put "
+                "such layers in evaluation mode"
             )
+
+    def _trial(self, rows: Tensor) -> engine.Pass:
+        inputs, targets = self._take(self.inputs, rows), self._take(self.targets, rows)
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            return engine.forward(self.model, inputs, targets, self.loss, consecutive_groups((3,), self.device), False)

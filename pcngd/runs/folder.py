@@ -6,7 +6,7 @@ import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,10 @@ class RunFolder:
         status = files.read_status(self.path)
         stored = Stored(status["state"], status["step"], files.read_metrics(self.path))
         complete = stored.rows and stored.rows[-1]["step"] == stored.step and (self.path / files.WEIGHTS).exists()
+        if stored.state == "diverged" and budget < stored.step and (self.path / files.WEIGHTS).exists():
+            return replace(
+                stored, state="unfinished"
+            )  # it had finished before it was continued, and is past the budget
         if stored.state == "diverged" or (stored.state == "finished" and stored.step >= budget and complete):
             return stored
         stored.state, stored.step = "unfinished", 0

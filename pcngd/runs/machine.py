@@ -76,6 +76,8 @@ class Machine:
 
 def set_up_machine(settings: Settings) -> Machine:
     processes = int(os.environ.get("WORLD_SIZE", 1))
+    if ":" in settings.device and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise BadInput(f"--device {settings.device} would put every process on one GPU; use --device cuda.")
     device = _device(settings.device, int(os.environ.get("LOCAL_RANK", 0)) if processes > 1 else 0)
     if device.type == "cuda":
         torch.cuda.set_device(device)

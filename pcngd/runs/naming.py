@@ -1,10 +1,12 @@
 """The path of a run's folder, which spells out every setting that changes the result."""
 
 import hashlib
+import os
 import re
 from pathlib import Path
 
 from pcngd.data import BUILT_IN
+from pcngd.runs import files
 from pcngd.runs.settings import DATA, FIELDS, NETWORK, RULE, Settings
 
 LONGEST_VALUE, LONGEST_NAME, DIGEST_LENGTH = 40, 180, 8
@@ -28,7 +30,17 @@ def setting_path(settings: Settings) -> Path:
             value = f"{settings.epochs}epochs" if settings.steps is None else settings.steps
         if declared.metadata["named_in"] and value != declared.default:
             parts[declared.metadata["named_in"]].append(label if value is True else f"{label}-{_word(value)}")
-    return Path(*(shortened("_".join(words), LONGEST_NAME) for words in parts.values()))
+    data, *rest = (shortened("_".join(words), LONGEST_NAME) for words in parts.values())
+    return Path(_apart_from_namesakes(data, settings) if source else data, *rest)
+
+
+def _apart_from_namesakes(name: str, settings: Settings) -> str:
+    """Data that have moved keep their folder. Other data of that name (b/x.npz after a/x.npz) get their own."""
+    ours = os.path.realpath(settings.DataFolder)
+    apart = f"{name}~{_digest(ours)}"
+    earlier = next(Path(settings.FolderName, name).glob(f"*/*/Sample*/{files.CONFIG}"), None)
+    theirs = files.read_object(earlier).get("data_path", ours) if earlier else ours
+    return apart if Path(settings.FolderName, apart).exists() or (theirs != ours and os.path.exists(theirs)) else name
 
 
 def _word(value: object) -> str:

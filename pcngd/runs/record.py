@@ -1,5 +1,6 @@
 """The life of a run in its folder: beginning or resuming, checkpoints, measurements, the end."""
 
+import os
 import signal
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any
 
 import pcngd
 from pcngd.dashboards import Dashboards
+from pcngd.data import BUILT_IN
 from pcngd.errors import BadInput, Interrupted, RunFailed, say
 from pcngd.measures.measurer import Measurer
 from pcngd.runs import files
@@ -199,6 +201,7 @@ class RunRecord:
             "class_counts": data.counts,
             "input_shape": data.shape,
             "preprocessing": data.preprocessing,
+            "data_path": None if self.settings.Dataset in BUILT_IN else os.path.realpath(self.settings.DataFolder),
             "data_fingerprint": data.fingerprint,
             "budget": trainer.budget,
             "steps_per_epoch": trainer.batches.steps,

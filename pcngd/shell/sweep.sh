@@ -23,6 +23,7 @@ begin_sweep() {
         [[ ${!name} = *[![:space:]]* ]] || refuse "$name is blank; give at least one value."
     done
     Jobs=$((10#$Jobs))
+    note_overrides "${@:3}"
     case $FolderName in \~/*) FolderName=$HOME/${FolderName#??} ;; -*) FolderName=./$FolderName ;; esac
 
     find_python "$here/requirements.txt"
@@ -35,6 +36,19 @@ begin_sweep() {
     choose_seed
     [ "$Jobs" -eq 1 ] || find_devices
     started=0 refused=0 failures=() pids=() labels=()
+}
+
+note_overrides() {  # an option wins over its variable, whose list would only repeat the same run
+    while [ $# -gt 0 ]; do
+        case $1 in --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;; esac
+        # shellcheck disable=SC2034
+        case $1 in
+            --algorithm) Algorithm=${2:-$Algorithm} ;;
+            --imbalance) Imbalance=none ;;
+            --seed) [ "$first" -eq "$last" ] || echo "warning: --seed makes all replicas the same run; set Seed instead." >&2 ;;
+        esac
+        shift
+    done
 }
 
 is_count() { [[ $1 =~ ^[0-9]{1,18}$ ]]; }

@@ -1,6 +1,7 @@
 """Applies a rule's direction: x ← x − η·d, unless an option asks for more."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -33,13 +34,13 @@ class Optimiser:
             self.inner = torch.optim.SGD(parameters, settings.LR, settings.momentum, weight_decay=settings.weight_decay)
 
     @torch.no_grad()
-    def step(self, direction: Gradient, rate: float) -> None:
+    def step(self, direction: Mapping[Tensor, Tensor], rate: float) -> None:
+        # A rate near the end of fp32 (Adam multiplies it by 10) is an error in torch; as infinity, it diverges.
+        rate = rate if rate <= torch.finfo(self.parameters[0].dtype).max / 16 else math.inf
         if self.inner is None:
-            # A rate beyond fp32 would be an error here; as infinity, it is a divergence.
-            rate = rate if rate <= torch.finfo(self.parameters[0].dtype).max else math.inf
             torch._foreach_add_(list(direction), list(direction.values()), alpha=-rate)
             return
-        direction.add_to_grad()
+        Gradient(direction).add_to_grad()
         self.inner.param_groups[0]["lr"] = rate
         self.inner.step()
         self.inner.zero_grad()

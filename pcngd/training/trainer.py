@@ -73,7 +73,7 @@ class Trainer:
         self.whole_set = WholeSet(model, train, self.method, settings)
         self.optimiser = Optimiser(self.parameters, settings)
         self.step = 0
-        self._finite_steps = train.targets.new_zeros(())  # counted on the device, so that a step never waits
+        self._bad_step = train.targets.new_zeros(())  # 0: none. Kept on the device, so that a step never waits
         self._check()
 
     def current_phase(self) -> Phase:
@@ -91,7 +91,7 @@ class Trainer:
         gradients = BatchGradients(self.model, batch, phase.method)
         with self.machine.autocast():
             direction = phase.rule.combine(gradients, self.whole_set)
-        self._finite_steps += gradients.finite() & (self._finite_steps == self.step)
+        self._bad_step.masked_fill_(~gradients.finite() & (self._bad_step == 0), self.step + 1)
         return direction
 
     def update(self, direction: Gradient) -> None:
@@ -113,8 +113,7 @@ class Trainer:
 
     def first_bad_step(self) -> int | None:
         """The first step, counted from 1, whose loss or gradient norms were not finite."""
-        finite = int(self._finite_steps)
-        return finite + 1 if finite < self.step else None
+        return int(self._bad_step) or None
 
     def weights_are_finite(self) -> bool:
         return bool(torch.stack([parameter.isfinite().all() for parameter in self.parameters]).all())
@@ -134,7 +133,6 @@ class Trainer:
         self.optimiser.restore(state["optimiser"])
         self.whole_set.restore(state["whole_set"])
         self.step = state["step"]
-        self._finite_steps.fill_(self.step)
 
     def _phase(self, name: str, rate: float) -> Phase:
         rule, settings, anatomy = RULES[name], self.settings, self.anatomy
