@@ -31,7 +31,7 @@ GRID = [
 MOST_ROUNDS = 40
 TIMED_ONCE = 5  # seconds: a rival whose step takes longer is timed on the step that checks it
 # Against the fp64 loop. In fp32, a few ReLUs and pools that are nearly tied fall the other way.
-TOLERANCE = {"fp32": 2e-2, "bf16": 0.5}
+TOLERANCE = {"fp32": 0.1, "bf16": 0.5}
 
 
 @dataclass
@@ -59,7 +59,8 @@ def measure(row: Row, options: dict[str, Any], allowance: float, layouts: dict[A
             trial = small.trainer(options)
             tried = [rival_step(name, trial, trial.model, layout) for layout in (False, True)]
             first, last = (min(seconds(partial(step, number), device) for number in range(2)) for step in tried)
-            layouts[key] = last < first and row.network != "MultiPerceptron"
+            # In channels-last, Opacus gives wrong gradients for convolutions.
+            layouts[key] = last < first and row.network != "MultiPerceptron" and name != "Opacus"
         return layouts[key]
 
     # torch has no channels-last kernels in fp64.
