@@ -35,6 +35,11 @@ class Row:
     imbalance: float = 10
     batches_held: int = 20
 
+    @property
+    def by_jacobian(self) -> bool:
+        """TorchJD's Jacobian costs a pass for each class, and its Gramian the weights for each example."""
+        return self.classes <= {"MultiPerceptron": 100, "CNN": 2}.get(self.network, 10)
+
     def trainer(self, options: dict[str, Any]) -> Trainer:
         """On random pixels: what a step costs does not depend on what the images show."""
         # Enough examples for every class to be in each batch.
@@ -61,14 +66,14 @@ def our_step(trainer: Trainer) -> Step:
     return step
 
 
-def rival_step(name: str, trainer: Trainer, initial: nn.Module, channels_last: bool) -> Step:
+def rival_step(name: str, trainer: Trainer, initial: nn.Module, channels_last: bool, by_jacobian: bool) -> Step:
     """On the same batches as ours, from the same weights."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     dtype = torch.float64 if name == AUTHORS else trainer.machine.dtype
     model: Any = deepcopy(initial).to(dtype).to(memory_format=layout)  # type: ignore[call-overload]
     ways = {PLAIN: rivals.plain_sgd, LOOP: rivals.loop, AUTHORS: rivals.loop, "vmap": rivals.vmap}
     ways["Opacus"] = rivals.opacus
-    ways["TorchJD"] = rivals.torchjd_jacobian if len(trainer.data.names) == 2 else rivals.torchjd_gramian
+    ways["TorchJD"] = rivals.torchjd_jacobian if by_jacobian else rivals.torchjd_gramian
     if trainer.settings.compile and name == PLAIN:
         model.compile(dynamic=False, mode="reduce-overhead" if trainer.machine.device.type == "cuda" else None)
     direction_of, parameters = ways[name](model), list(model.parameters())

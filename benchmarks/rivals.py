@@ -90,7 +90,7 @@ def opacus(model: nn.Module) -> Direction:
 
 
 def torchjd_jacobian(model: nn.Module) -> Direction:
-    """The Jacobian of the classes' losses: TorchJD's better way for two classes."""
+    """The Jacobian of the classes' losses."""
     from torchjd.autojac import jac
 
     parameters = list(model.parameters())

@@ -5,10 +5,13 @@ python -m benchmarks.step [--networks CNN,VGG16] [--device cuda] [--precision bf
 
 import argparse
 import json
+import signal
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
@@ -30,6 +33,7 @@ GRID = [
 ] + [Row("ResNet18", 1000, "oversampled", 1000)]
 MOST_ROUNDS = 40
 TIMED_ONCE = 5  # seconds: a rival whose step takes longer is timed on the step that checks it
+CUT_OFF = 10  # seconds: vmap, Opacus and TorchJD are stopped there, and shown as a bound
 # Against the fp64 loop. In fp32, a few ReLUs and pools that are nearly tied fall the other way.
 TOLERANCE = {"fp32": 0.1, "bf16": 0.5}
 
@@ -39,65 +43,92 @@ class Timing:
     seconds: list[float] = field(default_factory=list)
     mebibytes: float = float("nan")
     error: float | None = None  # of its direction
+    cut_off: bool = False
 
     @property
     def typical(self) -> float:
         return median(self.seconds) if self.seconds else float("inf")
 
 
-def measure(row: Row, options: dict[str, Any], allowance: float, layouts: dict[Any, bool]) -> dict[str, Timing]:
+class CutOff(Exception):
+    pass
+
+
+@contextmanager
+def time_limit(limit: float) -> Iterator[None]:
+    def cut(number: int, frame: object) -> None:
+        raise CutOff
+
+    signal.signal(signal.SIGALRM, cut)
+    signal.setitimer(signal.ITIMER_REAL, limit)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def checked(name: str, found: list[torch.Tensor], exact: list[torch.Tensor], precision: str) -> float | None:
+    if name == PLAIN:
+        return None
+    direction, wanted = (torch.cat([part.reshape(-1) for part in parts]).double() for parts in (found, exact))
+    error = float((direction - wanted).norm() / wanted.norm())
+    if not error < TOLERANCE[precision]:
+        raise SystemExit(f"{name}'s direction is off by {error:.1e}")
+    return error
+
+
+@cache
+def channels_last_is_faster(name: str, network: str, by_jacobian: bool, **options: Any) -> bool:
+    """Tried on a small batch, which also checks the rival and gets its imports out of the way."""
+    small = Row(network, 2, "oversampled", 100 if network == "CNN" else 40 if name == PLAIN else 4).trainer(options)
+    exact = rival_step(AUTHORS, small, small.model, False, by_jacobian)(0) if name != PLAIN else []
+    spent = []
+    # In channels-last, Opacus gives wrong gradients for convolutions.
+    for layout in (False,) if name == "Opacus" or network == "MultiPerceptron" else (False, True):
+        step = rival_step(name, small, small.model, layout, by_jacobian)
+        checked(name, step(0), exact, options["precision"])
+        spent.append(seconds(partial(step, 1), small.machine.device))
+    return spent[-1] < spent[0]
+
+
+def measure(row: Row, options: dict[str, Any], allowance: float) -> dict[str, Timing]:
     trainer = row.trainer(options)
     device, initial = trainer.machine.device, deepcopy(trainer.model)
-
-    def channels_last_is_faster(name: str) -> bool:
-        """Tried on a small batch, which also gets the rival's imports out of the way."""
-        key = row.network, name, name == "TorchJD" and row.classes == 2
-        if key not in layouts:
-            small = Row(
-                row.network, 2 if key[2] else 10, "oversampled", 100 if name == PLAIN or row.network == "CNN" else 20
-            )
-            trial = small.trainer(options)
-            tried = [rival_step(name, trial, trial.model, layout) for layout in (False, True)]
-            first, last = (min(seconds(partial(step, number), device) for number in range(2)) for step in tried)
-            # In channels-last, Opacus gives wrong gradients for convolutions.
-            layouts[key] = last < first and row.network != "MultiPerceptron" and name != "Opacus"
-        return layouts[key]
-
     # torch has no channels-last kernels in fp64.
-    steps: dict[str, Step] = {AUTHORS: rival_step(AUTHORS, trainer, initial, False), OURS: our_step(trainer)}
-    steps |= {name: rival_step(name, trainer, initial, channels_last_is_faster(name)) for name in (PLAIN, LOOP, *PEERS)}
+    steps: dict[str, Step] = {AUTHORS: rival_step(AUTHORS, trainer, initial, False, False), OURS: our_step(trainer)}
+    for name in (PLAIN, LOOP, *PEERS):
+        layout = channels_last_is_faster(name, row.network, name == "TorchJD" and row.by_jacobian, **options)
+        steps[name] = rival_step(name, trainer, initial, layout, row.by_jacobian)
     timings = {name: Timing() for name in steps}
-    exact, spent = None, {}
-    for name, step in list(steps.items()):
-        # The first step is checked and weighed.
-        found: list[torch.Tensor] = []
+    directions: dict[str, list[torch.Tensor]] = {}
+    spent: dict[str, float] = {}
+
+    def first_step(name: str) -> None:
+        directions[name] = steps[name](0)
+
+    for name in list(steps):
+        limit = CUT_OFF if name in PEERS else 0
         try:
-            with PeakMemory(device) as memory:
-                spent[name] = seconds(lambda step=step, found=found: found.extend(step(0)), device)  # type: ignore[misc]
-        except torch.OutOfMemoryError:
+            with PeakMemory(device) as memory, time_limit(limit):
+                spent[name] = seconds(partial(first_step, name), device)
+        except (CutOff, torch.OutOfMemoryError) as reason:
+            timings[name].cut_off = isinstance(reason, CutOff)
+            timings[name].seconds += [limit] if timings[name].cut_off else []
             del steps[name]
             continue
         timings[name].mebibytes = memory.mebibytes
-        direction = torch.cat([part.reshape(-1) for part in found]).double()
-        exact = direction if exact is None else exact
-        if name != PLAIN:
-            error = timings[name].error = float((direction - exact).norm() / exact.norm())
-            if not error < TOLERANCE[options["precision"]]:
-                raise SystemExit(f"{name} is off by {error:.1e} on {row}")
+        timings[name].error = checked(name, directions[name], directions[AUTHORS], options["precision"])
         if name not in (OURS, PLAIN) and spent[name] > TIMED_ONCE:
             timings[name].seconds.append(spent[name])
             del steps[name]
 
-    for name in (OURS, PLAIN):  # grows the heap back, and compiles the other shapes
-        for number in range(1, trainer.batches.steps if options["compile"] else 2):
-            steps[name](number)
-    for number in range(2, 2 + MOST_ROUNDS):
+    for number in range(1, trainer.batches.steps) if options["compile"] else ():  # compiles the other shapes
+        steps[OURS](number), steps[PLAIN](number)
+    for number in range(1, 1 + MOST_ROUNDS):
+        ours_go_on = number <= 3 or sum(timings[OURS].seconds) + spent[OURS] < 2 * allowance
         for name, step in steps.items():
-            least, most = (3, 2 * allowance) if name in (OURS, PLAIN) else (1, allowance)
-            leader = timings[OURS if name == PLAIN else name].seconds  # plain SGD runs in every round that we do
-            if (name == PLAIN and len(timings[name].seconds) < len(leader)) or (
-                name != PLAIN and (len(leader) < least or sum(leader) + spent[name] < most)
-            ):
+            within_allowance = number == 1 or sum(timings[name].seconds) + spent[name] < allowance
+            if ours_go_on if name in (OURS, PLAIN) else within_allowance:
                 timings[name].seconds.append(seconds(partial(step, number), device))
     return timings
 
@@ -110,8 +141,13 @@ def table(results: dict[Row, dict[str, Timing]]) -> str:
             *(row.network, str(row.classes), row.batches[:4] + ".", str(row.size)),
             *(_milliseconds(timings[name]) for name in (OURS, PLAIN)),
             f"**{ours.typical / timings[PLAIN].typical:.2f}**",
-            *(f"{rival.typical / ours.typical:.1f}×" if rival.seconds else "does not fit" for rival in rivals),
-            " / ".join(f"{timings[name].mebibytes:.0f}" for name in (OURS, PLAIN, LOOP, AUTHORS, *PEERS)),
+            *(
+                f"{'> ' * rival.cut_off}{rival.typical / ours.typical:.1f}×" if rival.seconds else "does not fit"
+                for rival in rivals
+            ),
+            " / ".join(f"{timings[name].mebibytes:.0f}" for name in (OURS, PLAIN, LOOP, AUTHORS, *PEERS)).replace(
+                "nan", "–"
+            ),
         ]
 
     header = ["network", "classes", "batches", "BS", "ours, ms", "plain SGD, ms", "ours ÷ plain", LOOP, AUTHORS, *PEERS]
@@ -153,17 +189,21 @@ def main() -> None:
         "--seconds", type=float, default=1.5, help="of rounds for each rival in a row; we get twice that"
     )
     parser.add_argument("--output", type=Path, default=Path("Results/benchmarks/step.md"))
+    parser.add_argument("--resume", action="store_true", help="keep the rows that --output already has")
     given = parser.parse_args()
     warnings.filterwarnings("ignore", "Full backward hook")  # Opacus, about its own hooks
     options = {"device": given.device, "precision": given.precision, "compile": given.compile}
     given.output.parent.mkdir(parents=True, exist_ok=True)
     results: dict[Row, dict[str, Timing]] = {}
-    layouts: dict[Any, bool] = {}
-    for row in (row for row in GRID if row.network in given.networks.split(",")):
-        results[row] = measure(row, options, given.seconds, layouts)
+    for saved in json.loads(given.output.with_suffix(".json").read_text()) if given.resume else []:
+        row = Row(**{key: saved.pop(key) for key in asdict(GRID[0])})
+        results[row] = {name: Timing(**timing) for name, timing in saved.items()}
+    for row in (row for row in GRID if row.network in given.networks.split(",") and row not in results):
+        results[row] = measure(row, options, given.seconds)
         print(table(results).splitlines()[-1], flush=True)
         raw = [{**asdict(row), **{name: asdict(t) for name, t in timings.items()}} for row, timings in results.items()]
         given.output.with_suffix(".json").write_text(json.dumps(raw))
+    results = {row: results[row] for row in GRID if row in results}
     setting = f"{hardware(torch.device(given.device))}, {given.precision}{', compiled' * given.compile}."
     given.output.write_text(f"{setting}\n\n{summary(results)}\n\n{table(results)}\n", encoding="utf-8")
     print(f"\n{summary(results)}\n\nWritten to {given.output}")
