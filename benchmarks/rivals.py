@@ -94,11 +94,13 @@ def torchjd_jacobian(model: nn.Module) -> Direction:
     from torchjd.autojac import jac
 
     parameters = list(model.parameters())
+    at_once = 2 if _at_once(model) < 100 else None  # ten classes of VGG16 at once take over 24 GiB
 
     def direction(inputs: Tensor, targets: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         losses = F.cross_entropy(model(inputs), targets, reduction="none")
         total = [torch.zeros_like(parameter) for parameter in parameters]
-        _add_normalised(total, jac(_members(targets).to(losses.dtype) @ losses, parameters))
+        class_losses = _members(targets).to(losses.dtype) @ losses
+        _add_normalised(total, jac(class_losses, parameters, parallel_chunk_size=at_once))
         return total
 
     return direction
