@@ -83,7 +83,7 @@ class Settings:
     first_lr: float | None = setting(None, positive, "the learning rate of --first-rule; default: LR", RULE)
 
     measurements: int | None = setting(None, integer(0, 10**6), "log-spaced, besides the first and the last step; "
-                                       "default: 4 to 30, as many as are cheap")
+                                       "default: 6 to 30, as many as are cheap")
     measure_every: int | None = setting(None, integer(1), "measure at even spaces instead")
     gradient_sample: int | None = setting(None, integer(0), "training examples behind the gradient measures; 0: none; "
                                           "default: all, where that is cheap")
