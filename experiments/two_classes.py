@@ -32,7 +32,15 @@ def arms(small: bool) -> list[Arm]:
             whole_set_arms.append(
                 Arm(f"{folder}-whole-set", params | {"LR": guess, "steps": 150 if small else 3000}, 5)
             )
-    return batch_arms + whole_set_arms
+    return batch_arms + whole_set_arms + recovery_arms(small)
+
+
+def recovery_arms(small: bool) -> list[Arm]:
+    """How long SGD's drop lasts. Only the ratio changes: the classes and the learning rate stay."""
+    params = {"Dataset": "CIFAR10", "Architecture": "CNN", "classes": "automobile,truck", "algorithm": "SGD"}
+    params |= {"LR": 0.02, "BS": 64, "gradient_sample": 0}
+    params |= {"majority": 1000, "steps": 1500, "measurements": 20} if small else {"steps": 20_000, "measurements": 60}
+    return [Arm(f"two-classes-{ratio}-recovery", params | {"imbalance": ratio}, 5, tuned=False) for ratio in (7, 60)]
 
 
 if __name__ == "__main__":
