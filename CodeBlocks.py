@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import prod
 from os import PathLike
 from pathlib import Path
@@ -11,23 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcngd.data.loaders import ClassLoader
 from pcngd.data.prepare import Data, prepare
 from pcngd.errors import BadInput, choose, notice
-from pcngd.gradients.batch import Batch
 from pcngd.gradients.loop import Gradient
 from pcngd.measures.measurer import Measurer
 from pcngd.pretrained import Backbone, fill_backbone, prepare_for_backbone, with_features
 from pcngd.runs import files
+from pcngd.runs.checks import integer
 from pcngd.runs.folder import RunFolder, load_tensors
 from pcngd.runs.machine import Machine, explain_lack_of_memory, set_up_machine
 from pcngd.runs.naming import run_path
 from pcngd.runs.record import RunRecord
 from pcngd.runs.seed import clock_seed, seed_everything
 from pcngd.runs.settings import Settings, check_params, is_pretrained
-from pcngd.training.trainer import Trainer
+from pcngd.training.kinds import trainer_for
 
-__all__ = ["CNN", "NETS", "VGG16", "Bricks", "Linear", "MultiPerceptron", "Net", "NetSpec", "NetVariables"]
+__all__ = ["CNN", "MLP", "NETS", "VGG16", "Bricks", "Linear", "MultiPerceptron", "Net", "NetSpec", "NetVariables"]
 __all__ += ["Pretrained", "ResNet18", "ResNet32", "choose_seed", "load_net"]
 
 
@@ -126,6 +126,22 @@ class MultiPerceptron(Net):
             *(he(nn.Linear(32, 32)), nn.Tanh()),
             xavier(nn.Linear(32, spec.classes)),
         )
+
+
+class MLP(Net):
+    """`MLP:200x200`: a ReLU perceptron with hidden layers of these widths."""
+
+    def __init__(self, spec: NetSpec) -> None:
+        sizes = [prod(spec.shape), *hidden_widths(spec.name)]
+        layers: list[nn.Module] = [nn.Flatten()]
+        for inputs, outputs in pairwise(sizes):
+            layers += [xavier(nn.Linear(inputs, outputs)), nn.ReLU(), *spec.dropout()]
+        super().__init__(*layers, xavier(nn.Linear(sizes[-1], spec.classes)))
+
+
+def hidden_widths(name: str) -> list[int]:
+    widths = name.lower().partition(":")[2].split("x")
+    return [integer(1, 2**16)(width, f"each width in {name} (written as in MLP:200x200)") for width in widths]
 
 
 class CNN(Net):
@@ -232,7 +248,10 @@ def checked(params: Mapping[str, Any]) -> Settings:
     settings = check_params(params)
     if is_pretrained(settings.Architecture):
         return replace(settings, Architecture=settings.Architecture.strip().lower())
-    return replace(settings, Architecture=choose(settings.Architecture, [*NETS, "timm:NAME"], "Architecture"))
+    if settings.Architecture.strip().upper().startswith("MLP:"):
+        return replace(settings, Architecture="MLP:" + "x".join(map(str, hidden_widths(settings.Architecture))))
+    known = [*NETS, "MLP:200x200", "timm:NAME"]
+    return replace(settings, Architecture=choose(settings.Architecture, known, "Architecture"))
 
 
 def choose_seed(params: Mapping[str, Any]) -> int:
@@ -249,7 +268,8 @@ def choose_seed(params: Mapping[str, Any]) -> int:
 
 
 def new_net(spec: NetSpec) -> Net:
-    net: Net = Pretrained(spec) if is_pretrained(spec.name) else NETS[choose(spec.name, NETS, "Architecture")](spec)
+    family = Pretrained if is_pretrained(spec.name) else MLP if spec.name.startswith("MLP:") else None
+    net: Net = (family or NETS[choose(spec.name, NETS, "Architecture")])(spec)
     return net
 
 
@@ -314,10 +334,10 @@ class Bricks:
         machine = set_up_machine(settings)
         with explain_lack_of_memory("keep fewer examples with --majority or --classes"):
             self.model, data = net_and_data(settings, seed, machine)
-            self._trainer = Trainer(self.model, data, settings, machine)
+            self._trainer = trainer_for(self.model, data, settings, machine)
         self._measurer = Measurer(self._trainer)
         self._record = RunRecord(self._trainer, self._measurer, self.model.measurements)
-        self.loaders = [ClassLoader(self._trainer.batches, number) for number in range(len(data.names))]
+        self.loaders = self._trainer.class_loaders()
         self.folder = self._record.folder.path
 
     def open_run(self) -> AbstractContextManager[None]:
@@ -328,10 +348,11 @@ class Bricks:
         """The numbers of the steps still to take; none for a finished run."""
         return self._record.remaining_steps()
 
-    def draw_batch(self) -> Batch:
+    def draw_batch(self) -> Any:
+        """What the next step trains on: a batch, or a round's clients."""
         return self._trainer.draw_batch()
 
-    def direction(self, batch: Batch) -> Gradient:
+    def direction(self, batch: Any) -> Gradient:
         """The rule's d, as a dict from each parameter to its part."""
         return self._trainer.direction(batch)
 

@@ -59,6 +59,7 @@ DEFAULTS: dict[str, Any] = {
     "precision": "fp32",
     "engine": "auto",
     "compile": False,
+    "patience": 600.0,
 }
 
 

@@ -11,14 +11,15 @@
 : "${DataFolder:=Data}"       # where the data are, or get downloaded to
 
 # Each of these is a list, with spaces between its values.
-: "${Dataset:=Digits}"        # Digits CIFAR10 CIFAR100 MNIST FashionMNIST Arrays ImageFolder Table
-: "${Architecture:=CNN}"      # Linear MultiPerceptron CNN VGG16 ResNet18 ResNet32 timm:NAME
-: "${Algorithm:=SGD PCNSGD}"  # GD SGD SGD+O PCNGD PCNSGD PCNSGD+O PCNSGD+R
+: "${Dataset:=Digits}"        # Digits CIFAR10 CIFAR100 MNIST FashionMNIST Arrays ImageFolder Table ColoredMNIST PACS DomainFolder
+: "${Architecture:=CNN}"      # Linear MultiPerceptron CNN VGG16 ResNet18 ResNet32 MLP:200x200 timm:NAME
+: "${Algorithm:=SGD PCNSGD}"  # GD SGD SGD+O PCNGD PCNSGD PCNSGD+O PCNSGD+R; more in docs/clients.md and docs/domains.md
 : "${LR:=0.3 0.1}"            # learning rate
 : "${BS:=128}"                # batch size, over all classes
 : "${GF:=0}"                  # channels in each GroupNorm group; 0: no GroupNorm
 : "${DP:=0}"                  # dropout probability; 0: no dropout
 : "${Imbalance:=}"            # class 0 over the last class, or "none". Empty: 10 for the built-in sets, else none
+: "${Vary:=}"                 # lists for any other options, as in "momentum=0|0.9 schedule=constant|cosine"
 
 : "${Seed:=}"                 # replica i gets Seed + i. Empty: drawn once, and kept in FolderName
 : "${Jobs:=1}"                # runs at a time, spread over the GPUs or the cores
@@ -47,11 +48,14 @@ for ((i = first; i <= last; i++)); do
             for bs in $BS; do
               for gf in $GF; do
                 for dp in $DP; do
-                  options=(--algorithm "$algorithm" --seed $((Seed + i)))
-                  [ "$imbalance" = none ] || options+=(--imbalance "$imbalance")
-                  launch "replica $i: $dataset imbalance=$imbalance $architecture $algorithm LR=$lr BS=$bs GF=$gf DP=$dp" \
-                    "$PYTHON" "$here/MainBlock.py" "$i" "$FolderName" "$dataset" "$architecture" "$DataFolder" \
-                    "$lr" "$bs" "$gf" "$dp" "${options[@]}" "$@"
+                  for varied in "${variations[@]}"; do
+                    # shellcheck disable=SC2206
+                    options=(--algorithm "$algorithm" --seed $((Seed + i)) $varied)
+                    [ "$imbalance" = none ] || options+=(--imbalance "$imbalance")
+                    launch "replica $i: $dataset imbalance=$imbalance $architecture $algorithm LR=$lr BS=$bs GF=$gf DP=$dp$varied" \
+                      "$PYTHON" "$here/MainBlock.py" "$i" "$FolderName" "$dataset" "$architecture" "$DataFolder" \
+                      "$lr" "$bs" "$gf" "$dp" "${options[@]}" "$@"
+                  done
                 done
               done
             done

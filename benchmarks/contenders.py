@@ -16,7 +16,7 @@ from pcngd.data.prepare import Data
 from pcngd.data.source import Examples
 from pcngd.runs.machine import set_up_machine
 from pcngd.runs.settings import Settings
-from pcngd.training.trainer import Trainer
+from pcngd.training.by_class import ClassTrainer
 
 # Takes the step with the given number, and returns its direction.
 Step = Callable[[int], list[Tensor]]
@@ -40,7 +40,7 @@ class Row:
         """TorchJD's Jacobian costs a pass for each class, and its Gramian the weights for each example."""
         return self.classes <= {"MultiPerceptron": 100, "CNN": 2}.get(self.network, 10)
 
-    def trainer(self, options: dict[str, Any]) -> Trainer:
+    def trainer(self, options: dict[str, Any]) -> ClassTrainer:
         """On random pixels: what a step costs does not depend on what the images show."""
         # Enough examples for every class to be in each batch.
         shares = kept_counts(np.full(self.classes, 10**6), self.imbalance, "exp", None)
@@ -53,10 +53,10 @@ class Row:
         settings = replace(Settings(algorithm=algorithm, BS=self.size, LR=RATE, seed=0), **options)
         torch.manual_seed(0)
         model = CodeBlocks.NETS[self.network](CodeBlocks.NetSpec(self.network, SHAPE, self.classes, GF=16))
-        return Trainer(model, data, settings, set_up_machine(settings))
+        return ClassTrainer(model, data, settings, set_up_machine(settings))
 
 
-def our_step(trainer: Trainer) -> Step:
+def our_step(trainer: ClassTrainer) -> Step:
     def step(number: int) -> list[Tensor]:
         trainer.step = number
         direction = trainer.direction(trainer.draw_batch())
@@ -66,7 +66,7 @@ def our_step(trainer: Trainer) -> Step:
     return step
 
 
-def rival_step(name: str, trainer: Trainer, initial: nn.Module, channels_last: bool, by_jacobian: bool) -> Step:
+def rival_step(name: str, trainer: ClassTrainer, initial: nn.Module, channels_last: bool, by_jacobian: bool) -> Step:
     """On the same batches as ours, from the same weights."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     dtype = torch.float64 if name == AUTHORS else trainer.machine.dtype

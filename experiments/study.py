@@ -2,20 +2,25 @@
 
 import argparse
 import math
+import multiprocessing
 import os
+import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import MainBlock
 from pcngd.runs import files
+from pcngd.runs.command_line import command_for
 from pcngd.runs.naming import run_path
 from pcngd.runs.settings import POSITIONAL, check_params, spelling
 
 RUNNER = Path(__file__).resolve().parent.parent / "PythonRunManager.sh"
+T = TypeVar("T")
 SEED = 2023
 GRID_STEP = 3
 
@@ -31,9 +36,11 @@ class Arm:
 
 
 class Study:
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, short_runs: bool = False) -> None:
+        """`short_runs` calls MainBlock inside the workers: starting Python anew would take longer than a run."""
+        self.short_runs = short_runs
         parser = argparse.ArgumentParser(description=description)
-        parser.add_argument("DataFolder", help="where CIFAR is, or gets downloaded to")
+        parser.add_argument("DataFolder", help="where the data are, or get downloaded to")
         parser.add_argument("--results", type=Path, default=Path("Results"), help="default: Results")
         parser.add_argument("--size", choices=["small", "full"], default="small", help="for 2 cores, or for a GPU")
         parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on its share of the cores")
@@ -42,15 +49,21 @@ class Study:
 
     def run(self, arms: Iterable[Arm]) -> None:
         """Finished runs are skipped and unfinished ones resume, so the same command carries on."""
-        with ThreadPoolExecutor(self.options.jobs) as pool:
-            list(pool.map(self._tune_and_repeat, arms))
+        self.map(self.tune_and_repeat, arms)
+
+    def map(self, work: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        if self.options.jobs == 1:
+            return [work(item) for item in items]
+        os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // self.options.jobs))
+        with ProcessPoolExecutor(self.options.jobs, multiprocessing.get_context("spawn")) as pool:
+            return list(pool.map(work, items))
 
     def params(self, arm: Arm, **changes: Any) -> dict[str, Any]:
         folder = self.options.results / self.options.size / arm.folder
         common = {"FolderName": folder, "DataFolder": self.options.DataFolder, "wandb": "off", "GF": 0, "DP": 0}
         return {**common, **arm.params, **changes}
 
-    def _tune_and_repeat(self, arm: Arm) -> None:
+    def tune_and_repeat(self, arm: Arm) -> None:
         rate = self._tune(arm) if arm.tuned else arm.params["LR"]
         for replica in range(1, arm.replicas + 1):
             self.score(self.params(arm, LR=rate, SampleIndex=replica))
@@ -67,23 +80,33 @@ class Study:
         return float(max(sorted(scores), key=scores.__getitem__))
 
     def score(self, params: Mapping[str, Any]) -> float:
-        """Runs it if need be. Its validation macro recall at the last step; −1 if it diverged."""
+        """Its validation macro recall at the last step; −1 if it diverged."""
+        rows = self.measurements(params)
+        return float(rows[-1]["valid/macro_recall"]) if rows else -1
+
+    def measurements(self, params: Mapping[str, Any]) -> list[files.Row]:
+        """Runs it if need be. Empty if it diverged."""
         folder = run_path(check_params(params))
         status = files.read_status(folder)
-        if status["state"] == "unfinished" or (status["state"] == "finished" and status["step"] < params["steps"]):
-            self._call_runner(dict(params))
+        unit, budget = ("round", params["rounds"]) if "rounds" in params else ("step", params["steps"])
+        if status["state"] == "unfinished" or (
+            status["state"] == "finished" and files.read_metrics(folder)[-1][unit] < budget
+        ):
+            (self._call_main_block if self.short_runs else self._call_runner)(dict(params))
         state = files.read_status(folder)["state"]
         if state == "unfinished":
             sys.exit(f"{folder} did not finish; mend what the run reported above, and run this again.")
-        return -1 if state == "diverged" else float(files.read_metrics(folder)[-1]["valid/macro_recall"])
+        return [] if state == "diverged" else files.read_metrics(folder)
+
+    def _call_main_block(self, params: dict[str, Any]) -> None:
+        settings = check_params(params | {"seed": SEED + params["SampleIndex"]})
+        MainBlock.main(shlex.split(command_for(settings))[2:])
 
     def _call_runner(self, params: dict[str, Any]) -> None:
         replica = str(params.pop("SampleIndex"))
         variables = {name: params.pop(name) for name in POSITIONAL if name in params}
         variables |= {"Algorithm": params.pop("algorithm"), "Imbalance": params.pop("imbalance"), "Seed": SEED}
         variables |= {"PYTHON": sys.executable, "Jobs": 1}
-        if self.options.jobs > 1:
-            variables["OMP_NUM_THREADS"] = max(1, (os.cpu_count() or 1) // self.options.jobs)
         options = [f"{spelling(name)}={value}" for name, value in params.items()]
         environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
         subprocess.run([RUNNER, replica, replica, *options], env=environment, check=False)

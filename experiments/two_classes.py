@@ -37,8 +37,8 @@ def arms(small: bool) -> list[Arm]:
 
 def recovery_arms(small: bool) -> list[Arm]:
     """How long SGD's drop lasts. Only the ratio changes: the classes and the learning rate stay."""
-    params = {"Dataset": "CIFAR10", "Architecture": "CNN", "classes": "automobile,truck", "algorithm": "SGD"}
-    params |= {"LR": 0.02, "BS": 64, "gradient_sample": 0}
+    params: dict[str, Any] = {"Dataset": "CIFAR10", "Architecture": "CNN", "classes": "automobile,truck"}
+    params |= {"algorithm": "SGD", "LR": 0.02, "BS": 64, "gradient_sample": 0}
     params |= {"majority": 1000, "steps": 1500, "measurements": 20} if small else {"steps": 20_000, "measurements": 60}
     return [Arm(f"two-classes-{ratio}-recovery", params | {"imbalance": ratio}, 5, tuned=False) for ratio in (7, 60)]
 

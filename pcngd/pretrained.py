@@ -154,5 +154,5 @@ def with_features(data: Data, backbone: Backbone, machine: Machine) -> Data:
         for start in trange(0, len(features), at_once, desc=f"{name} features", leave=False, disable=None):
             images = decoder.store(examples.inputs[examples.rows[start : start + at_once]])
             features[start : start + at_once] = backbone(decoder(images))
-        splits[name] = replace(Examples.of(features.numpy(), examples.labels), are_features=True)
+        splits[name] = replace(Examples.of(features.numpy(), examples.labels, examples.groups), are_features=True)
     return replace(data, splits=splits)

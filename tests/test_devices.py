@@ -18,7 +18,7 @@ from pcngd.data.prepare import prepare
 from pcngd.gradients.pieces import plan
 from pcngd.runs.machine import Machine
 from pcngd.runs.settings import check_params
-from pcngd.training.trainer import Trainer
+from pcngd.training.by_class import ClassTrainer
 
 
 def trainer_on(device, **params):
@@ -26,7 +26,9 @@ def trainer_on(device, **params):
     data = prepare(settings)
     torch.manual_seed(0)
     spec = CodeBlocks.NetSpec(settings.Architecture, data.shape, len(data.names), 8, settings.DP)
-    return Trainer(CodeBlocks.NETS[spec.name](spec), data, settings, Machine(torch.device(device), settings.precision))
+    return ClassTrainer(
+        CodeBlocks.NETS[spec.name](spec), data, settings, Machine(torch.device(device), settings.precision)
+    )
 
 
 def take_steps(trainer, steps):

@@ -17,7 +17,7 @@ import MainBlock
 from pcngd.errors import BadInput
 from pcngd.runs.command_line import command_for, read_command_line
 from pcngd.runs.naming import run_path
-from pcngd.runs.settings import FIELDS, POSITIONAL, Settings, check_params, spelling
+from pcngd.runs.settings import FIELDS, POSITIONAL, CommonSettings, check_params, spelling
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,10 @@ def test_projections_that_cannot_fit_are_refused(monkeypatch):
 
 
 def test_mainblock_lists_every_option_with_the_librarys_default_and_the_docs_do_too():
-    assert {name: value for name, value in asdict(Settings()).items() if name not in POSITIONAL} == MainBlock.DEFAULTS
-    documented = set(re.findall(r"`([\w-]+)", (runs.ROOT / "docs/options.md").read_text()))
+    defaults = {name: value for name, value in asdict(CommonSettings()).items() if name not in POSITIONAL}
+    assert defaults == MainBlock.DEFAULTS
+    pages = "".join((runs.ROOT / f"docs/{name}.md").read_text() for name in ("options", "clients", "domains"))
+    documented = set(re.findall(r"`([\w-]+)", pages))
     assert {spelling(name) for name in FIELDS} <= documented
 
 

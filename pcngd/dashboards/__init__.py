@@ -26,7 +26,7 @@ class View(Protocol):
 
 class Dashboards:
     def __init__(self, settings: Settings, folder: Path, config: dict[str, Any]) -> None:
-        self.names = config["classes"]
+        self.config = config
         group, shown = setting_path(settings).as_posix(), searchable(config)
         self.views: dict[str, View] = {"TensorBoard": TensorBoardView(folder, group, shown)}
         mode = wandb_mode(settings.wandb)
@@ -44,7 +44,7 @@ class Dashboards:
             self.close(failed=True)  # a run that ends well has closed them already
 
     def log(self, row: Row) -> None:
-        shown = panels(row, self.names)
+        shown = panels(row, self.config)
         self._for_each(lambda view: view.log(shown))
 
     def close(self, failed: bool = False) -> None:

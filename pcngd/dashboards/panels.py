@@ -22,10 +22,20 @@ class Panels:
     pictures: dict[str, Image.Image] = field(default_factory=dict)
 
 
-def panels(row: Row, names: Sequence[str]) -> Panels:
+def labels_of(key: str, config: dict[str, Any]) -> Sequence[str] | None:
+    """What the entries of a list stand for. None where they are too many to show one by one."""
+    if key.startswith("clients/"):
+        return config["client_names"] if len(config["client_names"]) <= MOST_LABELLED else None
+    if key.startswith("domains/") or key.endswith("/domain_accuracy"):
+        return list(config["test_domain_names" if key.startswith("test/") else "train_domain_names"])
+    return list(config.get("group_names", config["classes"]) if key.startswith("rule/") else config["classes"])
+
+
+def panels(row: Row, config: dict[str, Any]) -> Panels:
     shown = Panels(row["step"])
     for key, value in row.items():
-        if value is None or key == "step":
+        names = labels_of(key, config) if isinstance(value, list) else ()
+        if value is None or names is None or key == "step":
             continue
         if not isinstance(value, list):
             shown.curves[key] = value
@@ -70,4 +80,5 @@ def _labels(names: tuple[str, ...], cell: int) -> Image.Image:
 def searchable(config: dict[str, Any]) -> dict[str, Any]:
     """The settings as single values that a dashboard can filter by."""
     flat = {key: value for key, value in config.items() if isinstance(value, bool | int | float | str)}
+    flat.pop("data_path", None)  # it tells of the user's machine, and W&B may be online
     return flat | {"num_classes": len(config["classes"])}

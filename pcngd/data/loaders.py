@@ -63,6 +63,19 @@ def fetcher(split: Split, chosen: Tensor) -> Callable[[range], tuple[Tensor, Ten
     return lambda rows: split.take(chosen[rows.start : rows.stop])
 
 
+def whole_batch(split: Split) -> Batch:
+    groups = len(split.counts)
+    return Batch(split.take, tuple(split.counts), torch.arange(groups, device=split.targets.device), groups)
+
+
+def batch_of(split: Split, rows: np.ndarray) -> Batch:
+    """Any rows of a split, grouped by class. A class may be absent."""
+    rows = np.sort(rows)
+    numbers, sizes = np.unique(split.examples.labels[rows], return_counts=True)
+    chosen, present = (torch.from_numpy(values).to(split.targets.device) for values in (rows, numbers))
+    return Batch(fetcher(split, chosen), tuple(sizes.tolist()), present, len(split.counts))
+
+
 class ClassLoader:
     """One class's part of each batch. The n-th pass over it yields what the n-th epoch trains on."""
 

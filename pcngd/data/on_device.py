@@ -63,6 +63,9 @@ class Split:
     def __len__(self) -> int:
         return len(self.targets)
 
+    def first_inputs(self, count: int) -> Tensor:
+        return self.take(range(count))[0]
+
     def take(self, rows: Tensor | range) -> tuple[Tensor, Tensor]:
         """The inputs and the targets."""
         if self.stored is None:

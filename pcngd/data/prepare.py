@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Data:
     splits: dict[str, Examples]
     preprocessing: dict[str, Any]  # all that is needed to treat a new input alike, as JSON
     fingerprint: str
+    group_names: list[str] = field(default_factory=list)
 
 
 def prepare(settings: Settings, standardise: bool = True) -> Data:
@@ -54,7 +55,8 @@ def prepare(settings: Settings, standardise: bool = True) -> Data:
     if standardise and train.inputs.dtype.kind != "f":
         preprocessing = _statistics(train)
     names, counts = list(classes), np.bincount(train.labels).tolist()
-    return Data(names, counts, train.inputs.shape[1:], splits, preprocessing, _fingerprint(names, splits))
+    fingerprint = _fingerprint(names, splits)
+    return Data(names, counts, train.inputs.shape[1:], splits, preprocessing, fingerprint, source.group_names)
 
 
 def _training_examples(source: Source, members: list[list[int]], settings: Settings) -> Examples:
@@ -75,7 +77,7 @@ def _training_examples(source: Source, members: list[list[int]], settings: Setti
 
 def _relabelled(examples: Examples, places: list[np.ndarray]) -> Examples:
     labels = np.repeat(np.arange(len(places)), [len(queue) for queue in places])
-    return Examples(examples.inputs, examples.rows[np.concatenate(places)], labels)
+    return replace(examples.pick(np.concatenate(places)), labels=labels)
 
 
 def blocks(examples: Examples) -> Iterator[np.ndarray]:
@@ -104,6 +106,8 @@ def _fingerprint(names: list[str], splits: dict[str, Examples]) -> str:
     for examples in splits.values():
         digest.update(f"{examples.inputs.dtype}{examples.inputs.shape[1:]}".encode())
         digest.update(examples.labels.astype("<i8").tobytes())
+        if examples.groups is not None:
+            digest.update(examples.groups.astype("<i8").tobytes())
         for block in blocks(examples):
             digest.update(np.ascontiguousarray(block).data)
     return digest.hexdigest()

@@ -1,7 +1,7 @@
 """What a reader returns: a data set as it was published, before any class is chosen or cut."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,14 +34,16 @@ class Examples:
     inputs: Inputs  # (n, features), or (n, channels, height, width)
     rows: np.ndarray
     labels: np.ndarray  # one class number for each of `rows`
+    groups: np.ndarray | None = None  # where the data say so: each row's domain or client, by number
     are_features: bool = False  # a frozen backbone's outputs, in place of its inputs
 
     @classmethod
-    def of(cls, inputs: Inputs, labels: np.ndarray) -> "Examples":
-        return cls(inputs, np.arange(len(inputs)), np.asarray(labels, dtype=np.int64))
+    def of(cls, inputs: Inputs, labels: np.ndarray, groups: np.ndarray | None = None) -> "Examples":
+        return cls(inputs, np.arange(len(inputs)), np.asarray(labels, dtype=np.int64), groups)
 
     def pick(self, places: np.ndarray) -> "Examples":
-        return Examples(self.inputs, self.rows[places], self.labels[places])
+        groups = None if self.groups is None else self.groups[places]
+        return replace(self, rows=self.rows[places], labels=self.labels[places], groups=groups)
 
     def by_class(self, classes: int) -> list[np.ndarray]:
         """The places of each class's examples."""
@@ -59,6 +61,7 @@ class Source:
     valid: Examples | None = None  # None: half of `test` serves
     superclasses: dict[str, list[int]] = field(default_factory=dict)
     fit: Fit | None = None  # for tables, which have no inputs until the training examples are known
+    group_names: list[str] = field(default_factory=list)  # of the numbers in `Examples.groups`
 
     @classmethod
     def of_parts(cls, names: list[str], examples: Examples, sizes: dict[str, int], fit: Fit | None = None) -> "Source":

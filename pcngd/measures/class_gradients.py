@@ -2,18 +2,18 @@
 
 from bisect import bisect_right
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pcngd.data.loaders import fetcher
+from pcngd.data.loaders import batch_of
 from pcngd.errors import notice
-from pcngd.gradients.batch import Batch, BatchGradients
+from pcngd.gradients.batch import BatchGradients
 from pcngd.gradients.loop import cross_entropy
 from pcngd.gradients.matrix import cosine_matrix
 from pcngd.measures.predictions import MOST_CLASSES_IN_A_MATRIX
-from pcngd.rules.batches import whole_set
 from pcngd.training.trainer import Trainer
 
 # The cosines need all classes' gradients at once: at most this many numbers (512 MiB in fp32).
@@ -23,7 +23,7 @@ SAMPLE_WORK, SMALLEST_SAMPLE = 5e9, 1024
 
 
 class ClassGradients:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer[Any]) -> None:
         self.trainer = trainer
         self.method = replace(trainer.method, loss=cross_entropy)
         train, counts = trainer.splits["train"], np.array(trainer.data.counts)
@@ -47,25 +47,21 @@ class ClassGradients:
                 zip(counts.cumsum() - counts, counts, self.sample_sizes, strict=True)
             )
         ]
-        chosen = torch.from_numpy(np.concatenate(rows)).to(trainer.machine.device)
-        self.sample = Batch(
-            fetcher(train, chosen), tuple(self.sample_sizes), trainer.whole_set.batch.numbers, len(counts)
-        )
+        self.sample = batch_of(train, np.concatenate(rows))
 
     def measure(self) -> dict[str, Tensor | None]:
         measures: dict[str, Tensor | None] = dict.fromkeys(["grad/norm", "grad/cosine", "grad/projection"])
         if not any(self.sample_sizes):
             return measures
-        trainer, phase = self.trainer, self.trainer.current_phase()
+        trainer = self.trainer
         gradients = BatchGradients(trainer.model, self.sample, self.method)
         if not self.holds_all:
             gradients.weighted_sum(torch.zeros_like)
         else:
             matrix = gradients.matrix()
             measures["grad/cosine"] = cosine_matrix(matrix.rows)
-            if phase.rule.batches is not whole_set:
-                # The batch that the next step will use: looking at it draws no random number.
-                batch = BatchGradients(trainer.model, phase.batches.at(trainer.step), self.method).matrix()
+            if (coming := trainer.next_batch_by_class()) is not None:  # looking at it draws no random number
+                batch = BatchGradients(trainer.model, coming, self.method).matrix()
                 undefined = batch.norms * matrix.norms == 0
                 measures["grad/projection"] = batch.cosines_with(matrix).masked_fill(undefined, torch.nan)
         return measures | {"grad/norm": gradients.norms.cpu() / torch.tensor(self.sample_sizes)}

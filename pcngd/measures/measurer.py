@@ -1,6 +1,7 @@
 """Takes one measurement: a row of `metrics.jsonl`. It changes nothing that training depends on."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,25 +20,25 @@ from pcngd.training.trainer import Trainer
 
 
 class Measurer:
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer[Any]) -> None:
         self.trainer, self.settings = trainer, trainer.settings
         self.gradients = ClassGradients(trainer)
         count = self._affordable_count() if self.settings.measurements is None else self.settings.measurements
-        self._steps = {0, trainer.budget} | (
-            set() if self.settings.measure_every else log_spaced(count, trainer.budget)
+        self._steps = sorted(
+            {0, trainer.budget, *(() if self.settings.measure_every else log_spaced(count, trainer.budget))}
         )
+        self._step_before = -1  # the last update
         self.initial = self.previous = self._weights()
         self.step_norm: float | None = None
 
-    def is_due(self, step: int) -> bool:
-        return step in self._steps or (
-            self.settings.measure_every is not None and step % self.settings.measure_every == 0
-        )
+    def is_due(self) -> bool:
+        return self._is_due_between(self._step_before, self.trainer.step)
 
     @contextmanager
     def watching_step(self) -> Iterator[None]:
         """Notes the length of a step that a measurement follows."""
-        before = self._weights() if self.is_due(self.trainer.step + 1) else None
+        self._step_before = self.trainer.step
+        before = self._weights() if self._is_due_between(self.trainer.step, self.trainer.next_step()) else None
         yield
         self.step_norm = None if before is None else math.sqrt(_product(moved := self._weights() - before, moved))
 
@@ -45,19 +46,18 @@ class Measurer:
         trainer = self.trainer
         row: dict[str, Any] = {
             "step": trainer.step,
-            "epoch": trainer.step / trainer.batches.steps,
+            "epoch": trainer.step / trainer.steps_per_epoch,
             "seconds": seconds,
             "examples": trainer.examples_seen(),
             "lr": trainer.rate(),
         }
+        right = {}
         with evaluating(trainer.model), trainer.machine.autocast():
             for name in trainer.splits:
-                row |= measure_split(trainer, name)
+                measures, right[name] = measure_split(trainer, name)
+                row |= measures
             row |= self.gradients.measure()
-        row |= self._weight_measures()
-        if trainer.whole_set.uses:
-            row["rule/projection"] = trainer.whole_set.latest
-            row["rule/floor_rate"] = trainer.whole_set.floored / trainer.whole_set.uses
+        row |= self._weight_measures() | trainer.own_measures(right)
         row = {key: _as_json(value) for key, value in row.items()}
         return row | self._dynamics([*earlier, row])
 
@@ -65,11 +65,19 @@ class Measurer:
         self.previous = self._weights()
 
     def state(self) -> dict[str, Any]:
-        return {"initial": self.initial, "previous": self.previous, "step_norm": self.step_norm}
+        weights = {"initial": self.initial, "previous": self.previous}
+        return weights | {"step_norm": self.step_norm, "step_before": self._step_before}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.initial, self.previous = (state[key].to(self.trainer.machine.device) for key in ("initial", "previous"))
-        self.step_norm = state["step_norm"]
+        self.step_norm, self._step_before = state["step_norm"], state.get("step_before", self.trainer.step - 1)
+
+    def _is_due_between(self, before: int, after: int) -> bool:
+        """A round of clients takes several steps at once, and is measured if any of them is due."""
+        every = self.settings.measure_every
+        if every is not None and after // every > before // every:
+            return True
+        return bisect_right(self._steps, after) > bisect_right(self._steps, before)
 
     def _weights(self) -> Tensor:
         return torch.cat([parameter.detach().reshape(-1) for parameter in self.trainer.parameters])
@@ -101,7 +109,7 @@ class Measurer:
         trainer = self.trainer
         forward = trainer.anatomy.multiply_adds  # a backward pass costs two more
         examples = sum(map(len, trainer.splits.values())) + 3 * sum(self.gradients.sample_sizes)
-        return affordable_count(3 * forward * trainer.batches.examples_seen(trainer.budget), forward * examples)
+        return affordable_count(3 * forward * trainer.examples_in_budget(), forward * examples)
 
 
 def _product(first: Tensor, second: Tensor) -> float:

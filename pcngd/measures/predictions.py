@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,11 @@ RANKING_SCORES = ("average_precision", "roc_auc", "macro_average_precision", "ma
 
 
 @torch.no_grad()
-def measure_split(trainer: Trainer, name: str) -> dict[str, Tensor | None]:
-    """For the training split, also the cosines between the classes' mean inputs to the last linear layer."""
+def measure_split(trainer: Trainer[Any], name: str) -> tuple[dict[str, Tensor | None], Tensor]:
+    """The measures, and which examples are guessed right.
+
+    For the training split, also the cosines between the classes' mean inputs to the last linear layer.
+    """
     split, machine, head = trainer.splits[name], trainer.machine, trainer.anatomy.last_linear
     classes = len(split.counts)
     losses = split.targets.new_zeros(len(split), dtype=torch.float64)
@@ -47,7 +51,7 @@ def measure_split(trainer: Trainer, name: str) -> dict[str, Tensor | None]:
     if name != "train":
         measures |= ranking_scores(split.targets.cpu(), confidence.cpu()) if ranked else dict.fromkeys(RANKING_SCORES)
     angles = {"features/cosine": cosine_matrix(features) if head else None} if name == "train" else {}
-    return {f"{name}/{key}": value for key, value in measures.items()} | angles
+    return {f"{name}/{key}": value for key, value in measures.items()} | angles, (guesses == split.targets).cpu()
 
 
 @contextmanager

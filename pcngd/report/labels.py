@@ -7,7 +7,8 @@ from pcngd.data import BUILT_IN
 from pcngd.report.runs import Config
 from pcngd.rules import RULES
 from pcngd.rules.combine import unit_projection
-from pcngd.runs.settings import DATA, FIELDS, NETWORK, RULE
+from pcngd.runs.declare import DATA, NETWORK, RULE
+from pcngd.runs.settings import FIELDS
 
 TUNED = ("LR", "BS", "GF", "DP", "first_lr")
 PROJECTION_OPTIONS = {"refresh", "projection_floor"}

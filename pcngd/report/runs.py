@@ -6,15 +6,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from pcngd.errors import BadInput
 from pcngd.report.metrics import Metrics, Unusable, read_metrics
 from pcngd.report.parallel import map_in_processes
 from pcngd.runs import files
-from pcngd.runs.settings import FIELDS
+from pcngd.runs.settings import FIELDS, Settings
 
 Config = dict[str, Any]
+TYPES = get_type_hints(Settings)
 DIVERGED, UNFINISHED, DAMAGED, MISMATCHED = "diverged", "unfinished", "damaged", "mismatched"
 
 
@@ -99,8 +100,7 @@ def _complete(metrics: Metrics, last_step: object) -> Metrics:
 def _checked(config: Config) -> Config:
     """A setting that an older run does not have takes its default."""
     config = {name: declared.default for name, declared in FIELDS.items()} | config
-    for name, declared in FIELDS.items():
-        kind: Any = declared.type
+    for name, kind in TYPES.items():
         fits = isinstance(config[name], kind) or (type(config[name]) is int and isinstance(0.0, kind))
         if name != "classes" and not fits:
             raise Unusable(f"{files.CONFIG}: {name} has the wrong type")

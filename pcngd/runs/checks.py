@@ -4,7 +4,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pcngd.errors import BadInput, choose
@@ -44,6 +44,7 @@ def number(allowed: Callable[[float], bool], wording: str) -> Check:
 
 
 positive = number(lambda value: value > 0, "above 0")
+below_one = number(lambda value: 0 <= value < 1, "from 0 to below 1")
 not_negative = number(lambda value: value >= 0, "of 0 or more")
 fraction = number(lambda value: 0 < value <= 1, "above 0 and at most 1")
 
@@ -57,20 +58,19 @@ def one_of(known: Iterable[str]) -> Check:
     return lambda value, name: choose(value, known, name.lstrip("-"))
 
 
-def with_number(known: dict[str, tuple[float, Check] | None]) -> Check:
-    """`NAME` or `NAME:NUMBER`. `known` holds the default and the check of each name's number."""
+def with_number(known: Mapping[str, tuple[float | None, Check] | None]) -> Check:
+    """`NAME` or `NAME:VALUE`. `known` holds the default, if any, and the check of each name's value."""
 
     def check(value: Any, name: str) -> str:
         kind, colon, given = str(value).partition(":")
         kind = choose(kind, known, name.lstrip("-"))
         takes = known[kind]
-        if takes is None and colon:
-            raise BadInput(f"{name} {kind} takes no number; leave out ':{given}'.")
-        return (
-            kind
-            if takes is None
-            else f"{kind}:{takes[1](given, f'The number in {name} {kind}') if colon else takes[0]}"
-        )
+        if takes is None:
+            if colon:
+                raise BadInput(f"{name} {kind} takes no number; leave out ':{given}'.")
+            return kind
+        default, check_value = takes
+        return f"{kind}:{check_value(given, f'the value after {name} {kind}:') if colon or not default else default}"
 
     return check
 

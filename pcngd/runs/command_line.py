@@ -4,11 +4,13 @@ import argparse
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any, NoReturn
 
+from pcngd.clients.settings import ClientSettings
+from pcngd.domains.settings import DomainSettings
 from pcngd.errors import BadInput, choose
-from pcngd.runs.settings import FIELDS, POSITIONAL, Settings, check_params, spelling
+from pcngd.runs.settings import COMMON, FIELDS, POSITIONAL, Settings, check_params, spelling
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,20 +27,24 @@ class Parser(argparse.ArgumentParser):
 
 def read_command_line(arguments: Sequence[str], defaults: Mapping[str, Any]) -> dict[str, Any]:
     parser = Parser(prog="MainBlock.py", description="Trains one network with one rule. See docs/options.md.")
+    sections: dict[str, Any] = {}
+    for kind, title in ((ClientSettings, "clients (docs/clients.md)"), (DomainSettings, "domains (docs/domains.md)")):
+        sections |= dict.fromkeys((one.name for one in fields(kind)), parser.add_argument_group(title))
     for name, declared in FIELDS.items():
+        add = sections[name].add_argument if name in sections else parser.add_argument
         help, default, alone = (
             declared.metadata["help"],
             defaults.get(name, declared.default),
             declared.metadata["alone"],
         )
         if name in POSITIONAL:
-            parser.add_argument(name, help=help)
+            add(name, help=help)
         elif alone is True:
-            parser.add_argument(spelling(name), action=argparse.BooleanOptionalAction, default=default, help=help)
+            add(spelling(name), action=argparse.BooleanOptionalAction, default=default, help=help)
         else:
             shown = help if default is None else f"{help} (default: {default})"
             optional: dict[str, Any] = {"nargs": "?", "const": alone} if alone else {}
-            parser.add_argument(spelling(name), default=default, metavar="X", help=shown, **optional)
+            add(spelling(name), default=default, metavar="X", help=shown, **optional)
     given, extra = parser.parse_known_args(arguments)
     if extra and extra[0].startswith("--"):
         choose(extra[0].partition("=")[0], [spelling(name) for name in FIELDS if name not in POSITIONAL], "option")
@@ -48,9 +54,11 @@ def read_command_line(arguments: Sequence[str], defaults: Mapping[str, Any]) -> 
 
 
 def command_for(settings: Settings) -> str:
-    """Spells out every option, so that it holds whatever the defaults in MainBlock.py become."""
+    """Spells out every option of MainBlock.py, so that it holds whatever the defaults there become."""
     words = ["python3", "MainBlock.py"]
     for name, value in asdict(settings).items():
+        if name not in COMMON and value == FIELDS[name].default:
+            continue
         if name in POSITIONAL:
             words.append(f"./{value}" if str(value).startswith("-") else str(value))
         elif isinstance(value, bool):

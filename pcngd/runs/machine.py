@@ -18,7 +18,6 @@ from pcngd.errors import BadInput, RunFailed
 from pcngd.runs.settings import Settings
 
 T = TypeVar("T")
-PATIENCE = timedelta(minutes=10)  # with another process
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,11 @@ class Machine:
         container = Path("/sys/fs/cgroup/memory.max")
         limit = container.read_text().strip() if container.exists() else ""
         return min(installed, int(limit)) if limit.isdigit() else installed
+
+    def check_room(self, needed: float, cause: str, fix: str) -> None:
+        if needed > self.memory():
+            sizes = f"{needed / 2**30:.0f} GiB here, and the device has {self.memory() / 2**30:.0f}"
+            raise BadInput(f"{cause}, which takes {sizes}; {fix}.")
 
     def finish_work(self) -> None:
         if self.device.type == "cuda":
@@ -89,7 +93,8 @@ def set_up_machine(settings: Settings) -> Machine:
     if processes == 1:
         return Machine(device, settings.precision)
     if not distributed.is_initialized():
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=timedelta(seconds=settings.patience))
         atexit.register(distributed.destroy_process_group)
     return Machine(device, settings.precision, distributed.get_rank(), processes)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pcngd.data import BUILT_IN
 from pcngd.runs import files
-from pcngd.runs.settings import DATA, FIELDS, NETWORK, RULE, Settings
+from pcngd.runs.declare import DATA, NETWORK, RULE
+from pcngd.runs.settings import FIELDS, Settings
 
 LONGEST_VALUE, LONGEST_NAME, DIGEST_LENGTH = 40, 180, 8
 

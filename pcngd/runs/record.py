@@ -32,7 +32,7 @@ STEPS_BETWEEN_CHECKS = 100
 class RunRecord:
     """The checkpoint is written before each measurement, so the measurements never run ahead of it."""
 
-    def __init__(self, trainer: Trainer, measurer: Measurer, rows: list[files.Row]) -> None:
+    def __init__(self, trainer: Trainer[Any], measurer: Measurer, rows: list[files.Row]) -> None:
         self.trainer, self.measurer, self.rows = trainer, measurer, rows
         self.settings, self.machine = trainer.settings, trainer.machine
         self.folder = RunFolder(run_path(self.settings))
@@ -71,15 +71,17 @@ class RunRecord:
         say(closing_table(self.rows[-1], data.names, data.counts, Path(self.settings.FolderName)))
 
     def remaining_steps(self) -> Iterator[int]:
-        for step in range(self.trainer.step, self.trainer.budget) if self.has_work else ():
+        step = self.trainer.step
+        while self.has_work and step < self.trainer.budget:
             self._between_steps()
-            yield step + 1
+            # A caller that skips an update must not loop for ever.
+            yield (step := max(step + 1, self.trainer.next_step()))
             self.progress.advance(self.trainer.step)
 
     def measure_if_due(self) -> files.Row | None:
         """The new measurement; None if none is due, or if the folder already holds this step's."""
         step, last_measured = self.trainer.step, self.rows[-1]["step"] if self.rows else -1
-        if not self.has_work or not (self.measurer.is_due(step) or step == last_measured):
+        if not self.has_work or not (self.measurer.is_due() or step == last_measured):
             return None
         self.checkpoint()
         row = None
@@ -102,7 +104,8 @@ class RunRecord:
         if self.machine.device.type == "cpu" or self.trainer.step % STEPS_BETWEEN_CHECKS == 0:
             self._stop_if_diverged()
         self._stop_if_asked()
-        if self.writes and time.monotonic() - self._last_checkpoint >= self.settings.checkpoint_seconds:
+        due = self.writes and time.monotonic() - self._last_checkpoint >= self.settings.checkpoint_seconds
+        if self.machine.from_first(lambda: due) if self.trainer.state_is_spread else due:
             self.checkpoint()
 
     def _stop_if_asked(self) -> None:
@@ -120,8 +123,8 @@ class RunRecord:
         self._stop_if_diverged()
         if not self.trainer.weights_are_finite():
             self._diverged(self.trainer.step)
+        state = {"seconds": self.seconds, "measurer": self.measurer.state(), **self.trainer.state()}
         if self.writes:
-            state = {"seconds": self.seconds, "measurer": self.measurer.state(), **self.trainer.state()}
             self.folder.save_checkpoint(self.config, state)
         self._saved_step = self.trainer.step
         self._last_checkpoint = self._lap = time.monotonic()
@@ -204,7 +207,8 @@ class RunRecord:
             "data_path": None if self.settings.Dataset in BUILT_IN else os.path.realpath(self.settings.DataFolder),
             "data_fingerprint": data.fingerprint,
             "budget": trainer.budget,
-            "steps_per_epoch": trainer.batches.steps,
+            "steps_per_epoch": trainer.steps_per_epoch,
+            **trainer.own_config(),
             "gradient_examples": self.measurer.gradients.sample_sizes,
             "device": str(self.machine.device),
             "device_name": self.machine.name(),

@@ -1,20 +1,22 @@
-"""Every setting of a run, declared once with its default, its check and its help."""
+"""The settings that all runs share, and the check of a run's `params`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
+from pcngd.clients.settings import ClientSettings, check_client_settings
 from pcngd.data import READERS
 from pcngd.data.limits import LONGEST_SIDE
+from pcngd.domains.settings import DomainSettings, check_domain_settings
 from pcngd.errors import BadInput, choose
 from pcngd.rules import RULES
+from pcngd.rules.clients import CLIENT_RULES
+from pcngd.rules.domains import DOMAIN_RULES
 from pcngd.runs import checks
-from pcngd.runs.checks import Check, fraction, integer, not_negative, number, one_of, positive
+from pcngd.runs.checks import Check, below_one, fraction, integer, not_negative, number, one_of, positive
+from pcngd.runs.declare import DATA, NETWORK, RULE, option, setting
 
-# The part of the run folder's path that names a setting. Settings without one do not change the result.
-DATA, NETWORK, RULE = "data", "network", "rule"
-
-below_one = number(lambda value: 0 <= value < 1, "from 0 to below 1")
+ALGORITHMS = [*RULES, *CLIENT_RULES, *DOMAIN_RULES]
 LOSSES: dict[str, tuple[float, Check] | None] = {
     "cross-entropy": None,
     "inverse-frequency": None,
@@ -25,18 +27,13 @@ LOSSES: dict[str, tuple[float, Check] | None] = {
 }
 
 
-def setting(default: Any, check: Check, help: str, named_in: str | None = None, alone: Any = None) -> Any:
-    """`alone` is the value of an option that is given without one."""
-    return field(default=default, metadata={"check": check, "help": help, "named_in": named_in, "alone": alone})
-
-
 # fmt: off
 @dataclass(frozen=True)
-class Settings:
+class CommonSettings:
     SampleIndex: int = setting(1, integer(0), "the replica's number")
     FolderName: str = setting("Results", checks.place, "where results go")
     Dataset: str = setting("Digits", one_of(READERS), ", ".join(READERS))
-    Architecture: str = setting("CNN", checks.text, "a network named in CodeBlocks.py, or timm:NAME")
+    Architecture: str = setting("CNN", checks.text, "a network named in CodeBlocks.py, MLP:200x200 or timm:NAME")
     DataFolder: str = setting("Data", checks.place, "where the data are, or get downloaded to")
     LR: float = setting(0.1, positive, "learning rate")
     BS: int = setting(64, integer(1), "batch size, over all classes")
@@ -44,7 +41,7 @@ class Settings:
     DP: float = setting(0, checks.zero_if_negative(number(lambda value: value < 1, "below 1")),
                         "dropout probability; 0 or less: none")
 
-    algorithm: str = setting("PCNSGD+O", one_of(RULES), ", ".join(RULES))
+    algorithm: str = setting("PCNSGD+O", one_of(ALGORITHMS), ", ".join(ALGORITHMS))
     epochs: int = setting(10, integer(0), "the budget; for GD and PCNGD an epoch is one step")
     steps: int | None = setting(None, integer(0), "the budget in steps, which wins over --epochs")
     seed: int | None = setting(None, integer(0), "default: the run's stored seed, or else one from the clock")
@@ -71,7 +68,8 @@ class Settings:
     optimizer: str = setting("sgd", one_of(["sgd", "adam"]), "what applies the rule's direction: sgd or adam", RULE)
     momentum: float = setting(0.0, below_one, "for sgd", RULE)
     weight_decay: float = setting(0.0, not_negative, "added to the direction, after normalising", RULE)
-    schedule: str = setting("constant", one_of(["constant", "cosine", "step"]), "constant, cosine or step", RULE)
+    schedule: str = setting("constant", one_of(["constant", "cosine", "step", "inverse"]),
+                            "constant, cosine, step or inverse", RULE)
     horizon: int | None = setting(None, integer(1), "the steps that a schedule spans; default: the budget", RULE)
     augment: str = setting("none", one_of(["none", "crop", "flip", "crop+flip"]),
                            "crop, flip or, given alone, crop+flip", RULE, alone="crop+flip")
@@ -95,16 +93,24 @@ class Settings:
     precision: str = setting("fp32", one_of(["fp32", "fp64", "bf16"]), "fp32, fp64 or bf16", NETWORK)
     engine: str = setting("auto", one_of(["auto", "loop"]), "auto, or loop: one backward pass for each class", NETWORK)
     compile: bool = setting(False, checks.switch, "compile the network's training pass", NETWORK, alone=True)
+    patience: float = setting(600.0, number(lambda value: 1 <= value <= 1e8, "from 1 to 1e8"),
+                              "under torchrun: the seconds after which a silent process counts as dead")
 # fmt: on
 
 
+@dataclass(frozen=True)
+class Settings(DomainSettings, ClientSettings, CommonSettings):
+    pass
+
+
 FIELDS = {declared.name: declared for declared in fields(Settings)}
+COMMON = {declared.name for declared in fields(CommonSettings)}
 POSITIONAL = [name for name in FIELDS if name[0].isupper()]
 TABLE_OPTIONS = ("label", "drop_columns", "text_columns", "header_line", "decimal")
 
 
 def spelling(name: str) -> str:
-    return name if name in POSITIONAL else "--" + name.replace("_", "-")
+    return name if name in POSITIONAL else option(name)
 
 
 def check_params(params: Mapping[str, Any]) -> Settings:
@@ -120,6 +126,8 @@ def check_params(params: Mapping[str, Any]) -> Settings:
             values[key] = declared["check"](value, spelling(key))
     settings = Settings(**values)
     _check_together(settings)
+    check_client_settings(settings)
+    check_domain_settings(settings)
     return settings
 
 
@@ -139,6 +147,8 @@ def _check_together(settings: Settings) -> None:
         raise BadInput("--momentum is for --optimizer sgd, and adam has its own; leave one of them out.")
     if settings.horizon and settings.schedule == "constant":
         raise BadInput("--horizon needs a schedule to span; add --schedule cosine or --schedule step.")
+    if settings.schedule == "inverse" and not settings.horizon:
+        raise BadInput("--schedule inverse is LR·a/(a + t); give a as --horizon.")
     if (settings.first_rule is None) != (settings.first_steps is None) or (
         settings.first_lr and not settings.first_rule
     ):

@@ -24,6 +24,7 @@ begin_sweep() {
     done
     Jobs=$((10#$Jobs))
     note_overrides "${@:3}"
+    list_variations "${@:3}"
     case $FolderName in \~/*) FolderName=$HOME/${FolderName#??} ;; -*) FolderName=./$FolderName ;; esac
 
     find_python "$here/requirements.txt"
@@ -48,6 +49,21 @@ note_overrides() {  # an option wins over its variable, whose list would only re
             --seed) [ "$first" -eq "$last" ] || echo "warning: --seed makes all replicas the same run; set Seed instead." >&2 ;;
         esac
         shift
+    done
+}
+
+list_variations() {  # sets variations: every combination of Vary's lists, as options
+    local entry name value earlier longer
+    variations=("")
+    for entry in $Vary; do
+        [[ $entry =~ ^-*([a-z][a-z_-]*)=.*[^|] ]] || refuse "Vary takes words such as 'momentum=0|0.9', not '$entry'."
+        name=--${BASH_REMATCH[1]//_/-} longer=()
+        case $name in --algorithm | --imbalance | --seed) refuse "$name has a variable of its own; take it out of Vary." ;; esac
+        case " $* ${variations[0]}" in *" $name"[\ =]*) refuse "$name is given twice; list all its values once, in Vary." ;; esac
+        for earlier in "${variations[@]}"; do
+            for value in $(printf %s "${entry#*=}" | tr '|' ' '); do longer+=("$earlier $name=$value"); done
+        done
+        variations=("${longer[@]}")
     done
 }
 

@@ -16,6 +16,8 @@ def schedule_factor(schedule: str, step: int, horizon: int) -> float:
     done = step / max(1, horizon)
     if schedule == "cosine":
         return (1 + math.cos(math.pi * min(done, 1))) / 2
+    if schedule == "inverse":
+        return 1 / (1 + done)
     if schedule == "step":
         # The long-tail recipe over 200 epochs: 5 of warm-up, then ÷100 at 160 and at 180.
         warm_up = min(1, (step + 1) / max(1, horizon / 40))

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcngd.data.on_device import Split
 from pcngd.gradients.batch import Batch, BatchGradients, Method
 from pcngd.gradients.matrix import GradientMatrix
 from pcngd.runs.settings import Settings
@@ -13,14 +12,12 @@ from pcngd.training.network import evaluating
 
 
 class WholeSet:
-    def __init__(self, model: nn.Module, train: Split, method: Method, settings: Settings) -> None:
-        self.model, self.method, self.settings = model, method, settings
-        classes = len(train.counts)
-        self.batch = Batch(train.take, tuple(train.counts), torch.arange(classes, device=train.targets.device), classes)
+    def __init__(self, model: nn.Module, batch: Batch, method: Method, settings: Settings) -> None:
+        self.model, self.batch, self.method, self.settings = model, batch, method, settings
         self.gradients: GradientMatrix | None = None
         self.taken_at: dict[str, Tensor] = {}  # the weights behind `gradients`: K times smaller, for the checkpoint
         self.uses = 0
-        self.latest = train.targets.new_zeros(classes, dtype=torch.float64)  # p_l, before the floor
+        self.latest = batch.numbers.new_zeros(batch.count, dtype=torch.float64)  # p_l, before the floor
         self.floored = torch.zeros_like(self.latest)  # steps at which the floor acted
 
     def projections(self, batch: GradientMatrix) -> Tensor:

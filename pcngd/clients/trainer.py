@@ -1,0 +1,3 @@
+from pcngd.training.by_class import ClassTrainer as ClientTrainer
+
+__all__ = ["ClientTrainer"]

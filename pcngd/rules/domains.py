@@ -1,0 +1,3 @@
+"""The rules for data split over domains."""
+
+DOMAIN_RULES: dict[str, object] = {}
