@@ -1,23 +1,25 @@
 """Pretrained backbones from timm, and data in the form that they were trained on."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from tqdm import trange
 
 from pcngd.data import white_of
+from pcngd.data.feature_cache import features_of
 from pcngd.data.on_device import Decoder
 from pcngd.data.prepare import Data, prepare
 from pcngd.data.source import Examples
 from pcngd.errors import BadInput, notice
 from pcngd.runs import files
 from pcngd.runs.folder import load_tensors
-from pcngd.runs.machine import Machine
+from pcngd.runs.machine import Machine, set_up_machine
 from pcngd.runs.naming import run_path
 from pcngd.runs.settings import Settings
 
@@ -102,7 +104,11 @@ def fill_backbone(backbone: Backbone, settings: Settings) -> None:
             backbone.load_state_dict({key: stored[f"backbone.{key}"] for key in backbone.state_dict()})
         except (KeyError, RuntimeError):
             raise files.Damaged(checkpoint, f"it does not hold this timm's {backbone.card.name}") from None
-        return
+    else:
+        _fill_as_published(backbone, settings)
+
+
+def _fill_as_published(backbone: Backbone, settings: Settings) -> None:
     try:
         with torch.random.fork_rng(devices=[]):
             published = _timm().create_model(backbone.card.name, pretrained=True, num_classes=0)
@@ -115,44 +121,80 @@ def fill_backbone(backbone: Backbone, settings: Settings) -> None:
     backbone.network.load_state_dict(published.state_dict())
 
 
+def at_backbone_size(settings: Settings) -> Settings:
+    """For readers: image files are decoded at the size that the backbone was trained on, unless another is asked."""
+    return replace(settings, image_size=settings.image_size or card_of(settings.Architecture).side)
+
+
 def prepare_for_backbone(settings: Settings) -> Data:
-    """The data, with the backbone's own input statistics. A grey image's one channel serves as all three."""
+    """The data, with the backbone's own input statistics."""
     card = card_of(settings.Architecture)
-    data = prepare(replace(settings, image_size=settings.image_size or card.side), standardise=False)
-    if len(data.shape) != 3 or data.shape[0] not in (1, card.channels):
-        raise BadInput(
-            f"{settings.Architecture} takes images, grey or with {card.channels} channels, and these inputs have "
-            f"shape {data.shape}; use Linear or MultiPerceptron."
-        )
+    data = prepare(at_backbone_size(settings), standardise=False)
+    statistics = _input_statistics(data.splits["train"], card, settings)
     if not settings.image_size and not card.side_is_fixed and max(data.shape[1:]) < card.side:
         notice(f"{settings.Architecture} was trained on larger images; --image-size {card.side} scales these up to it.")
-    pixels, white = data.splits["train"].inputs, white_of(settings.Dataset)
+    splits = {name: _in_colour(examples, card) for name, examples in data.splits.items()}
+    return replace(data, shape=splits["train"].inputs.shape[1:], splits=splits, preprocessing=statistics)
+
+
+def _input_statistics(examples: Examples, card: Card, settings: Settings) -> dict[str, list[float]]:
+    """Refuses inputs that the backbone cannot take."""
+    pixels, white = examples.inputs, white_of(settings.Dataset)
+    if len(pixels.shape) != 4 or pixels.shape[1] not in (1, card.channels):
+        raise BadInput(
+            f"{settings.Architecture} takes images, grey or with {card.channels} channels, and these inputs have "
+            f"shape {pixels.shape[1:]}; use Linear or MultiPerceptron."
+        )
     assert isinstance(pixels, np.ndarray)
-    statistics = {"mean": [white * mean for mean in card.mean], "std": [white * std for std in card.std]}
     if pixels.dtype.kind == "f":
         notice(f"float inputs are used as they are; {settings.Architecture} expects mean {card.mean}, std {card.std}.")
-        statistics = {}
-    elif pixels.dtype != np.uint8 and not (pixels.min() >= 0 and 1 < pixels.max() <= white):
+        return {}
+    if pixels.dtype != np.uint8 and not (pixels.min() >= 0 and 1 < pixels.max() <= white):
         raise BadInput(f"{settings.Architecture} takes pixels from 0 to {white}; scale the inputs to that range.")
-    shape = (card.channels, *data.shape[1:])
-    splits = {
-        name: replace(examples, inputs=np.broadcast_to(np.asarray(examples.inputs), (len(examples.inputs), *shape)))
-        for name, examples in data.splits.items()
-    }
-    return replace(data, shape=shape, splits=splits, preprocessing=statistics)
+    return {"mean": [white * mean for mean in card.mean], "std": [white * std for std in card.std]}
+
+
+def _in_colour(examples: Examples, card: Card) -> Examples:
+    """A grey image's one channel serves as all three."""
+    pixels = np.asarray(examples.inputs)
+    return replace(examples, inputs=np.broadcast_to(pixels, (len(pixels), card.channels, *pixels.shape[2:])))
+
+
+def with_features(data: Data, backbone: Backbone, machine: Machine) -> Data:
+    """Runs a frozen backbone once, in place of at every step and every measurement."""
+    splits = {}
+    for name, examples in data.splits.items():
+        features = _features(examples, backbone, data.preprocessing, machine)
+        splits[name] = replace(Examples.of(features, examples.labels, examples.groups), are_features=True)
+    return replace(data, splits=splits)
+
+
+def cached_features(settings: Settings, examples: Examples) -> np.ndarray:
+    """The features that a run of `settings.Architecture` with --freeze trains on, one row for each example."""
+    card = card_of(settings.Architecture)
+    statistics = _input_statistics(examples, card, settings)
+    examples = _in_colour(examples, card)
+    with torch.random.fork_rng(devices=[]):
+        backbone = Backbone(settings.Architecture, examples.inputs.shape[1:], settings.image_size)
+    _fill_as_published(backbone, settings)
+    return _features(examples, backbone, statistics, set_up_machine(settings))
 
 
 @torch.no_grad()
-def with_features(data: Data, backbone: Backbone, machine: Machine) -> Data:
-    """Runs a frozen backbone once, in place of at every step and every measurement."""
+def _features(examples: Examples, backbone: Backbone, statistics: dict[str, Any], machine: Machine) -> np.ndarray:
     backbone.to(machine.device, machine.dtype)
-    decoder = Decoder(data.shape, data.preprocessing, machine.device, machine.dtype, machine.precision != "fp64")
+    if not len(examples.rows):
+        return torch.empty(0, backbone.width, dtype=machine.dtype).numpy()
+    shape = examples.inputs.shape[1:]
+    decoder = Decoder(shape, statistics, machine.device, machine.dtype, machine.precision != "fp64")
     at_once = max(1, PIXELS_AT_ONCE // (backbone.size[0] * backbone.size[1]))
-    splits = {}
-    for name, examples in data.splits.items():
-        features = torch.empty(len(examples.rows), backbone.width, dtype=machine.dtype)
-        for start in trange(0, len(features), at_once, desc=f"{name} features", leave=False, disable=None):
-            images = decoder.store(examples.inputs[examples.rows[start : start + at_once]])
-            features[start : start + at_once] = backbone(decoder(images))
-        splits[name] = replace(Examples.of(features.numpy(), examples.labels, examples.groups), are_features=True)
-    return replace(data, splits=splits)
+
+    def compute(rows: np.ndarray) -> np.ndarray:
+        pieces = np.split(rows, range(at_once, len(rows), at_once))
+        return torch.cat([backbone(decoder(decoder.store(examples.inputs[piece]))).cpu() for piece in pieces]).numpy()
+
+    facts = (shape, examples.inputs.dtype.str, statistics, backbone.size, machine.precision, machine.device.type)
+    digest = hashlib.sha256(repr(facts).encode())
+    for tensor in backbone.state_dict().values():
+        digest.update(tensor.cpu().numpy().tobytes())
+    return features_of(examples, f"{backbone.card.name}-{digest.hexdigest()[:16]}", compute)

@@ -17,12 +17,19 @@ BUILT_IN = {
     "MNIST": "pcngd.data.mnist:read_mnist",
     "FashionMNIST": "pcngd.data.mnist:read_fashion_mnist",
 }
+WITH_DOMAINS = {
+    "ColoredMNIST": "pcngd.data.colored_mnist:read",
+    "PACS": "pcngd.data.images.by_domain:read_pacs",
+    "DomainFolder": "pcngd.data.images.by_domain:read",
+}
 READERS = {
     **BUILT_IN,
     "Arrays": "pcngd.data.arrays:read",
     "ImageFolder": "pcngd.data.images:read",
     "Table": "pcngd.data.table:read",
+    **WITH_DOMAINS,
 }
+IMAGE_FILES = ("ImageFolder", "PACS", "DomainFolder")  # decoded at any --image-size
 
 
 def white_of(dataset: str) -> int:

@@ -1,13 +1,14 @@
 """A user's own arrays, from one `.npz` file."""
 
 import zipfile
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 
 import numpy as np
 
 from pcngd.data.limits import LONGEST_SIDE, check_classes, check_columns
-from pcngd.data.source import Examples, Source
+from pcngd.data.source import UNKNOWN, Examples, Source
 from pcngd.errors import BadInput, notice
 from pcngd.runs.settings import Settings
 
@@ -38,7 +39,43 @@ def read(settings: Settings) -> Source:
     names = np.unique(np.concatenate(list(labels.values())))
     check_classes(len(names), str(path), "give each example its class, not a measurement")
     examples = {split: Examples.of(inputs[split], np.searchsorted(names, labels[split])) for split in splits}
-    return Source([str(name) for name in names], examples["train"], examples["test"], examples.get("valid"))
+    source = Source([str(name) for name in names], examples["train"], examples["test"], examples.get("valid"))
+    has_domains = any(f"domain_{split}" in arrays for split in splits)
+    return _with_domains(source, examples, arrays, path) if has_domains else source
+
+
+def _with_domains(source: Source, splits: dict[str, Examples], arrays: dict[str, np.ndarray], path: Path) -> Source:
+    """All splits in one array, since a domain may have rows in several."""
+    written = {}
+    for split, examples in splits.items():
+        key = f"domain_{split}"
+        if key in arrays:
+            written[split] = _domains(arrays[key], len(examples.rows), f"{key} in {path}")
+        elif split == "valid":
+            notice(f"{path} has no domain_valid, so all of x_valid is taken to be from the training domains.")
+        else:
+            raise BadInput(f"{path} has domains but lacks {key}; save both domain_train and domain_test, or neither.")
+    if len({domains.dtype.kind == "U" for domains in written.values()}) > 1:
+        raise BadInput(f"some domains in {path} are text and others numbers; save them alike.")
+    found = np.unique(np.concatenate(list(written.values())))
+    groups = [
+        np.searchsorted(found, written[split]) if split in written else np.full(len(examples.rows), UNKNOWN)
+        for split, examples in splits.items()
+    ]
+    inputs, labels = (np.concatenate([getattr(part, key) for part in splits.values()]) for key in ("inputs", "labels"))
+    sizes = {split: len(examples.rows) for split, examples in splits.items()}
+    whole = Source.of_parts(source.names, Examples.of(inputs, labels, np.concatenate(groups)), sizes)
+    names = [str(name).removesuffix(".0") if found.dtype.kind == "f" else str(name) for name in found]
+    return replace(whole, group_names=names)
+
+
+def _domains(domains: np.ndarray, count: int, what: str) -> np.ndarray:
+    if domains.shape not in ((count,), (count, 1)):
+        raise BadInput(f"{what} has shape {domains.shape} for {count} examples; give one domain for each.")
+    kind = domains.dtype.kind
+    if kind not in "US" and (kind not in "fiub" or not np.isfinite(domains).all()):
+        raise BadInput(f"{what} holds values that are neither finite numbers nor text; give each example its domain.")
+    return (np.char.decode(domains, "utf-8", "replace") if kind == "S" else domains).reshape(count)
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:
@@ -48,7 +85,7 @@ def _load(path: Path) -> dict[str, np.ndarray]:
         raise BadInput(f"{path} is truncated, or is no .npz file; {HOW}.")
     try:
         with np.load(path, allow_pickle=False) as archive:
-            keys = [key for key in archive if key.startswith(("x", "y", "X", "Y", "arr"))]
+            keys = [key for key in archive if key.startswith(("x", "y", "X", "Y", "arr", "domain_"))]
             for key in keys:
                 _check_size(archive.zip, key, f"{key} in {path}")
             return {key: np.asarray(archive[key]) for key in keys}

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pcngd.data.source import Source
+from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, choose
 
 
@@ -35,7 +36,8 @@ def _listed(wanted: str, names: list[str]) -> dict[str, list[int]]:
     classes, seen = {}, set()
     for entry in wanted.split(","):
         # A class may have a + in its own name.
-        members = [_number(word, names) for word in ([entry] if entry.strip() in names else entry.split("+"))]
+        words = [entry] if entry.strip() in names else entry.split("+")
+        members = [number_of(word, names, "class", "--classes") for word in words]
         for member in members:
             if member in seen:
                 raise BadInput(f"--classes names {names[member]!r} twice; an example can belong to one class only.")
@@ -44,10 +46,12 @@ def _listed(wanted: str, names: list[str]) -> dict[str, list[int]]:
     return classes
 
 
-def _number(word: str, names: list[str]) -> int:
+def number_of(word: str, names: list[str], what: str, option: str) -> int:
     """A name wins over a position. Where the names are numbers themselves, only they count."""
     word = word.strip()
     by_position = word.isdecimal() and word not in names and not all(name.lstrip("-").isdecimal() for name in names)
     if by_position and int(word) >= len(names):
-        raise BadInput(f"--classes asks for class {word}, but they are numbered from 0 to {len(names) - 1}.")
-    return int(word) if by_position else names.index(choose(word, names, "class"))
+        raise BadInput(
+            f"{option} asks for {what} {word}, but they are numbered from 0 to {len(names) - 1}: {some_of(names, 30)}."
+        )
+    return int(word) if by_position else names.index(choose(word, names, what))

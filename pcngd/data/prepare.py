@@ -10,6 +10,7 @@ import numpy as np
 
 from pcngd.data import read_source
 from pcngd.data.classes import chosen_classes
+from pcngd.data.domains import check_domains, has_domains, split_by_domain
 from pcngd.data.imbalance import kept_counts
 from pcngd.data.source import Examples, Source
 from pcngd.data.splits import with_all_splits
@@ -31,11 +32,13 @@ class Data:
     preprocessing: dict[str, Any]  # all that is needed to treat a new input alike, as JSON
     fingerprint: str
     group_names: list[str] = field(default_factory=list)
+    domains: dict[str, list[int]] = field(default_factory=dict)  # each split's, as listed; empty without domains
 
 
 def prepare(settings: Settings, standardise: bool = True) -> Data:
     """`standardise` is off for a network that brings its own input statistics."""
-    source = with_all_splits(read_source(settings))
+    source = read_source(settings)
+    source = split_by_domain(source, settings) if has_domains(source, settings) else with_all_splits(source)
     classes = chosen_classes(source, settings.classes)
     members = list(classes.values())
     splits = {"train": _training_examples(source, members, settings)}
@@ -47,16 +50,19 @@ def prepare(settings: Settings, standardise: bool = True) -> Data:
         if absent:
             listed = some_of(absent)
             notice(f"the {name} split has no example of {listed}: such a recall is null, and not in the macro recall.")
+    if source.domains:
+        check_domains(source, splits, list(classes))
     preprocessing: dict[str, Any] = {}
     if source.fit:
         encoded, preprocessing = source.fit(np.sort(splits["train"].rows))
         splits = {name: replace(examples, inputs=encoded) for name, examples in splits.items()}
     train = splits["train"]
     if standardise and train.inputs.dtype.kind != "f":
-        preprocessing = _statistics(train)
+        preprocessing = source.statistics or _statistics(train)
     names, counts = list(classes), np.bincount(train.labels).tolist()
     fingerprint = _fingerprint(names, splits)
-    return Data(names, counts, train.inputs.shape[1:], splits, preprocessing, fingerprint, source.group_names)
+    shape = train.inputs.shape[1:]
+    return Data(names, counts, shape, splits, preprocessing, fingerprint, source.group_names, source.domains)
 
 
 def _training_examples(source: Source, members: list[list[int]], settings: Settings) -> Examples:

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+UNKNOWN = -1  # among `Examples.groups`
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -62,6 +64,8 @@ class Source:
     superclasses: dict[str, list[int]] = field(default_factory=dict)
     fit: Fit | None = None  # for tables, which have no inputs until the training examples are known
     group_names: list[str] = field(default_factory=list)  # of the numbers in `Examples.groups`
+    domains: dict[str, list[int]] = field(default_factory=dict)  # once split by domain: each split's, as listed
+    statistics: dict[str, list[float]] | None = None  # a mean and a std to use in place of the training set's
 
     @classmethod
     def of_parts(cls, names: list[str], examples: Examples, sizes: dict[str, int], fit: Fit | None = None) -> "Source":

@@ -1,3 +1,3 @@
-"""The rules for data split over domains."""
+"""The rules for data split over domains. An objective is imported when it is used, so that refusals stay quick."""
 
-DOMAIN_RULES: dict[str, object] = {}
+DOMAIN_RULES: dict[str, str] = {}

@@ -23,7 +23,12 @@ def read(settings: Settings) -> Source:
         raise BadInput(f"there is no folder {root}; {HOW}.")
     skipped: list[Path] = []
     folders, results = _split_folders(root, skipped), Path(settings.FolderName)
-    splits = {split: _labelled_images(folder, results, skipped) for split, folder in folders.items()}
+    splits = {split: labelled_images(folder, results, skipped, HOW) for split, folder in folders.items()}
+    return source_of(root, splits, skipped, settings)
+
+
+def source_of(root: Path, splits: dict[str, list[tuple[Path, str]]], skipped: list[Path], settings: Settings) -> Source:
+    """`splits` holds each image with its class's name."""
     if skipped:
         notice(f"skipped, as no image in a class's folder: {some_of([str(p.relative_to(root)) for p in skipped])}.")
     paths, written = zip(*(pair for pairs in splits.values() for pair in pairs), strict=True)
@@ -48,16 +53,16 @@ def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
     return folders
 
 
-def _labelled_images(split: Path, results: Path, skipped: list[Path]) -> list[tuple[Path, str]]:
+def labelled_images(split: Path, results: Path, skipped: list[Path], how: str) -> list[tuple[Path, str]]:
     entries = [
         path for path in visible(split) if path.resolve() != results.resolve()
     ]  # a report's figures are no class
-    check_classes(sum(path.is_dir() for path in entries), str(split), HOW)
+    check_classes(sum(path.is_dir() for path in entries), str(split), how)
     images = []
     for entry in entries:
         files, name = list(files_below(entry)) if entry.is_dir() else [], name_of(entry)
         images += [(path, name) for path in files if is_image(path)]
         skipped += [path for path in files if not is_image(path)] if files else [entry]
     if not images:
-        raise BadInput(f"{split} has no folder with images in it; {HOW}.")
+        raise BadInput(f"{split} has no folder with images in it; {how}.")
     return images

@@ -1,0 +1,153 @@
+"""Data split over domains: which are on each side, and the three splits that follow."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from pcngd.data import WITH_DOMAINS, read_source
+from pcngd.data.classes import number_of
+from pcngd.data.source import UNKNOWN, Examples, Source
+from pcngd.data.wording import some_of
+from pcngd.domains.settings import flip_probabilities, needs_domains
+from pcngd.errors import BadInput, notice
+from pcngd.runs.settings import Settings, is_pretrained
+
+HELD_OUT_PART = 6  # of each training domain, for validation
+
+
+def read_domains(settings: Settings) -> tuple[list[str], dict[str, Examples]]:
+    """The class names, and every example of every domain. No input is copied. `sides` picks among the keys."""
+    if is_pretrained(settings.Architecture):
+        from pcngd.pretrained import at_backbone_size  # which imports torch
+
+        settings = at_backbone_size(settings)
+    source = read_source(settings)
+    if not has_domains(source, settings):
+        raise BadInput(f"{settings.Dataset} has no domains here; {_where_domains_are()}.")
+    everything = _joined([part for part in (source.train, source.valid, source.test) if part is not None])
+    return source.names, {name: _of_domain(everything, number) for number, name in enumerate(source.group_names)}
+
+
+def sides(settings: Settings, names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The training and the test domains, among all `names`. A list that is left out means all the others."""
+    names = list(names)
+    if settings.Dataset == "ColoredMNIST":  # its domains are made to order
+        count = len(flip_probabilities(settings)[0])
+        return names[:count], names[count:]
+    train = _listed(settings.train_domains, names, "--train-domains")
+    test = _listed(settings.test_domains, names, "--test-domains")
+    if not train and not test:
+        raise BadInput(f"give --test-domains, --train-domains or both; the domains are {some_of(names, 30)}.")
+    others = [name for name in names if name not in train + test]
+    if not (train and test) and not others:
+        raise BadInput(f"no domain is left to {'test' if train else 'train'} on; list fewer of {some_of(names, 30)}.")
+    return train or others, test or others
+
+
+def has_domains(source: Source, settings: Settings) -> bool:
+    """A table's groups are clients."""
+    found = bool(source.group_names) and settings.Dataset in (*WITH_DOMAINS, "Arrays")
+    if not found and (asking := needs_domains(settings)):
+        raise BadInput(f"{asking} needs domains, and these data have none; {_where_domains_are()}.")
+    return found
+
+
+def split_by_domain(source: Source, settings: Settings) -> Source:
+    """Validation is on the training domains, so choosing by it never looks at a test domain."""
+    names = source.group_names
+    train, test = ([names.index(name) for name in side] for side in _sides_of_a_run(source, settings))
+    parts = {number: _own_examples(number, source.train, source.test) for number in train}
+    if source.valid is None:
+        held = {number: _held_out(part, names[number]) for number, part in parts.items()}
+        valid = _joined([parts[number].pick(np.flatnonzero(mask)) for number, mask in held.items()])
+        parts = {number: parts[number].pick(np.flatnonzero(~mask)) for number, mask in held.items()}
+    else:
+        valid = source.valid.pick(np.flatnonzero(np.isin(groups_of(source.valid), [*train, UNKNOWN])))
+    tested = _joined([_own_examples(number, source.test, source.train) for number in test])
+    splits = [_joined(list(parts.values())), tested, valid]
+    used = np.unique(np.concatenate([split.labels for split in splits]))  # a class may be in unused domains only
+    trained, tested, valid = (replace(split, labels=np.searchsorted(used, split.labels)) for split in splits)
+    classes = [source.names[number] for number in used]
+    domains = {"train": train, "valid": train, "test": test}
+    return replace(source, names=classes, train=trained, valid=valid, test=tested, domains=domains)
+
+
+def check_domains(source: Source, splits: dict[str, Examples], classes: list[str]) -> None:
+    """Once classes are chosen and cut."""
+    if not len(splits["valid"].rows):
+        raise BadInput("the training domains have no example to spare for validation; give them more examples.")
+    for split, fate in (("train", "its loss is over the other classes"), ("test", "its accuracy is over the others")):
+        for number in source.domains[split]:
+            name, labels = source.group_names[number], _of_domain(splits[split], number).labels
+            if not len(labels):
+                raise BadInput(f"domain {name!r} keeps no example; leave it out, or keep more classes or examples.")
+            absent = [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]
+            if absent:
+                notice(f"domain {name!r} has no example of {some_of(absent)} to {split} on: {fate}.")
+
+
+def size_before_holding_out(size: int) -> int:
+    return size - (-size // (HELD_OUT_PART - 1))
+
+
+def groups_of(examples: Examples) -> np.ndarray:
+    assert examples.groups is not None
+    return examples.groups
+
+
+def _where_domains_are() -> str:
+    return f"use {', '.join(WITH_DOMAINS)}, or Arrays with domain_train and domain_test"
+
+
+def _listed(wanted: str | None, names: list[str], option: str) -> list[str]:
+    words = [] if wanted is None else [wanted] if wanted in names else wanted.split(",")
+    listed = [names[number_of(word, names, "domain", option)] for word in words]
+    for name in listed:
+        if listed.count(name) > 1:
+            raise BadInput(f"{option} names {name!r} twice; list each domain once.")
+    return listed
+
+
+def _sides_of_a_run(source: Source, settings: Settings) -> tuple[list[str], list[str]]:
+    names = source.group_names
+    as_saved = source.test is not None and settings.train_domains is None and settings.test_domains is None
+    if as_saved:
+        assert source.test is not None
+        train, test = ([names[n] for n in np.unique(groups_of(part))] for part in (source.train, source.test))
+    else:
+        train, test = sides(settings, names)
+    both = [name for name in train if name in test]
+    if both and not as_saved:
+        raise BadInput(
+            f"{some_of(both)} is among both --train-domains and --test-domains, so the test would not be on a new "
+            "domain; keep it on one side. valid/domain_accuracy scores held-out examples of each training domain."
+        )
+    if both:
+        notice(f"both x_train and x_test have examples of {some_of(both)}: the test there is not on a new domain.")
+    return train, test
+
+
+def _own_examples(number: int, *splits: Examples | None) -> Examples:
+    """From the first split that has any."""
+    parts = [_of_domain(split, number) for split in splits if split is not None]
+    return next((part for part in parts if len(part.rows)), parts[0])
+
+
+def _held_out(examples: Examples, name: str) -> np.ndarray:
+    """Evenly over the classes, but never a class's only example. It depends on the domain alone."""
+    shuffled = np.random.default_rng(zlib.crc32(name.encode(errors="replace"))).permutation(len(examples.rows))
+    held = np.zeros(len(shuffled), bool)
+    held[shuffled[np.argsort(examples.labels[shuffled], kind="stable")][::HELD_OUT_PART]] = True
+    return held & (np.bincount(examples.labels)[examples.labels] > 1)
+
+
+def _of_domain(examples: Examples, number: int) -> Examples:
+    return examples.pick(np.flatnonzero(groups_of(examples) == number))
+
+
+def _joined(parts: list[Examples]) -> Examples:
+    """Of parts of one array."""
+    rows, labels, groups = (np.concatenate([getattr(p, key) for p in parts]) for key in ("rows", "labels", "groups"))
+    return replace(parts[0], rows=rows, labels=labels, groups=groups)
