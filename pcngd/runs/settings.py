@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from pcngd.clients.settings import ClientSettings, check_client_settings
-from pcngd.data import READERS
+from pcngd.data import IMAGE_FILES, READERS
 from pcngd.data.limits import LONGEST_SIDE
 from pcngd.domains.settings import DomainSettings, check_domain_settings
 from pcngd.errors import BadInput, choose
@@ -55,8 +55,8 @@ class CommonSettings:
     majority: int | None = setting(None, integer(1), "keep at most this many training examples of class 0", DATA)
     data_seed: int = setting(0, integer(0), "decides which training examples a cut keeps", DATA)
 
-    image_size: int | None = setting(None, integer(1, LONGEST_SIDE), "ImageFolder or timm: resize images to this side; "
-                                     "default for ImageFolder: 64, or a timm network's own", DATA)
+    image_size: int | None = setting(None, integer(1, LONGEST_SIDE), "image files or timm: resize images to this side; "
+                                     "default for image files: 64, or a timm network's own", DATA)
     freeze: bool = setting(False, checks.switch, "timm: train the last layer alone", NETWORK, alone=True)
     label: str | None = setting(None, checks.text, "Table: the column that holds the class; default: the last", DATA)
     drop_columns: str | None = setting(None, checks.names, "Table: leave these columns out", DATA)
@@ -141,8 +141,8 @@ def _check_together(settings: Settings) -> None:
             raise BadInput(f"{spelling(name)} is for the Dataset Table, not {settings.Dataset}; leave it out.")
     if settings.freeze and not is_pretrained(settings.Architecture):
         raise BadInput("--freeze keeps a pretrained network as it is; use an Architecture timm:NAME, or leave it out.")
-    if settings.image_size and settings.Dataset != "ImageFolder" and not is_pretrained(settings.Architecture):
-        raise BadInput("--image-size is for the Dataset ImageFolder or an Architecture timm:NAME; leave it out.")
+    if settings.image_size and settings.Dataset not in IMAGE_FILES and not is_pretrained(settings.Architecture):
+        raise BadInput(f"--image-size is for {', '.join(IMAGE_FILES)} or an Architecture timm:NAME; leave it out.")
     if settings.momentum and settings.optimizer != "sgd":
         raise BadInput("--momentum is for --optimizer sgd, and adam has its own; leave one of them out.")
     if settings.horizon and settings.schedule == "constant":
