@@ -110,6 +110,10 @@ def check_client_settings(settings: Settings) -> None:
             settings.average_iterates and (settings.algorithm == "FedPCN" or local_epochs(settings)),
             "--average-iterates averages clients that step together; use LocalSGD.",
         ),
+        (
+            settings.average_iterates and settings.selection == "loss",
+            "--average-iterates shows another model than the clients train; leave it out, or --selection loss.",
+        ),
         (settings.noise and not settings.clip, "--noise is in units of --clip, which bounds an update; add --clip."),
         (
             settings.noise and settings.selection != "uniform",

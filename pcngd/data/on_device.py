@@ -1,5 +1,7 @@
 """A split held on the training device, from which batches are cut without the host's help."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor
 from pcngd.data.prepare import blocks
 from pcngd.data.source import Examples
 from pcngd.errors import notice
+from pcngd.gradients.pieces import even_chunks, share_of
 from pcngd.runs.machine import Machine
 
 # A split that would take more of the device's memory than this stays where it is.
@@ -52,19 +55,42 @@ class Decoder:
 class Split:
     """One that is too large for the device is read from its source for each batch, and gives the same numbers."""
 
-    def __init__(self, examples: Examples, classes: int, decoder: Decoder) -> None:
+    def __init__(self, examples: Examples, classes: int, decoder: Decoder, held: np.ndarray | None = None) -> None:
+        """With `held`, this process keeps the inputs of those rows alone, and taking another row is an error."""
         if examples.are_features:
             decoder = Decoder(examples.inputs.shape[1:], {}, decoder.device, decoder.dtype, channels_last=False)
         self.examples, self.decoder = examples, decoder
         self.counts: list[int] = np.bincount(examples.labels, minlength=classes).tolist()
         self.targets = torch.from_numpy(examples.labels).to(decoder.device)
-        self.stored = _stored(examples, decoder)
+        self.held, self._places = held, None
+        self.stored = _stored(examples if held is None else examples.pick(held), decoder)
+        if held is not None:
+            places = np.full(len(self), len(held))
+            places[held] = np.arange(len(held))
+            self._places = torch.from_numpy(places).to(decoder.device)
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def first_inputs(self, count: int) -> Tensor:
-        return self.take(range(count))[0]
+        if self.held is None:
+            return self.take(range(count))[0]
+        return self.take(torch.from_numpy(np.resize(self.held, count)).to(self.targets.device))[0]
+
+    def pieces(self, machine: Machine, most: int) -> Sequence[Tensor | range]:
+        """This process's part of the rows."""
+        if self.held is None:
+            return even_chunks(share_of(len(self), machine.rank, machine.processes), most)
+        return torch.from_numpy(self.held).to(self.targets.device).split(most)
+
+    def classes_among(self, rows: np.ndarray) -> list[int]:
+        classes: list[int] = np.unique(self.examples.labels[rows]).tolist()
+        return classes
+
+    def release_source(self) -> None:
+        """Lets go of the reader's copy of the inputs, where it is no longer needed."""
+        if self.stored is not None:
+            self.examples = replace(self.examples, inputs=np.empty(0))
 
     def take(self, rows: Tensor | range) -> tuple[Tensor, Tensor]:
         """The inputs and the targets."""
@@ -73,8 +99,10 @@ class Split:
             stored = self.decoder.store(self.examples.inputs[self.examples.rows[places]])
             return self.decoder(stored), self.targets[torch.from_numpy(places)]
         if isinstance(rows, range):
+            assert self._places is None
             return self.decoder(self.stored[rows.start : rows.stop]), self.targets[rows.start : rows.stop]
-        return self.decoder(self.stored.index_select(0, rows)), self.targets.index_select(0, rows)
+        stored = self.stored.index_select(0, rows if self._places is None else self._places[rows])
+        return self.decoder(stored), self.targets.index_select(0, rows)
 
 
 def _stored(examples: Examples, decoder: Decoder) -> Tensor | None:

@@ -12,7 +12,7 @@ from pcngd.data.loaders import batch_of
 from pcngd.errors import notice
 from pcngd.gradients.batch import BatchGradients
 from pcngd.gradients.loop import cross_entropy
-from pcngd.gradients.matrix import cosine_matrix
+from pcngd.gradients.matrix import cosine_matrix, row_products
 from pcngd.measures.predictions import MOST_CLASSES_IN_A_MATRIX
 from pcngd.training.trainer import Trainer
 
@@ -48,11 +48,14 @@ class ClassGradients:
             )
         ]
         self.sample = batch_of(train, np.concatenate(rows))
+        self.held_rows = None if train.held is None else [np.intersect1d(own, train.held) for own in rows]
 
     def measure(self) -> dict[str, Tensor | None]:
         measures: dict[str, Tensor | None] = dict.fromkeys(["grad/norm", "grad/cosine", "grad/projection"])
         if not any(self.sample_sizes):
             return measures
+        if self.held_rows is not None:
+            return measures | self._over_processes(self.held_rows)
         trainer = self.trainer
         gradients = BatchGradients(trainer.model, self.sample, self.method)
         if not self.holds_all:
@@ -65,6 +68,19 @@ class ClassGradients:
                 undefined = batch.norms * matrix.norms == 0
                 measures["grad/projection"] = batch.cosines_with(matrix).masked_fill(undefined, torch.nan)
         return measures | {"grad/norm": gradients.norms.cpu() / torch.tensor(self.sample_sizes)}
+
+    def _over_processes(self, held_rows: list[np.ndarray]) -> dict[str, Tensor | None]:
+        """Where each process has only its own clients' examples."""
+        trainer, norms, kept = self.trainer, [], []
+        alone = replace(self.method, rank=0, processes=1)
+        for rows in held_rows:
+            gradient = BatchGradients(trainer.model, batch_of(trainer.splits["train"], rows), alone).total(1.0)
+            vector = gradient.flat(trainer.parameters)[None]
+            trainer.machine.add_processes(vector)
+            norms.append(row_products(vector, vector).sqrt())
+            kept += [vector] if self.holds_all else []
+        mean_norms = torch.cat(norms).cpu() / torch.tensor(self.sample_sizes)
+        return {"grad/norm": mean_norms, "grad/cosine": cosine_matrix(torch.cat(kept)) if kept else None}
 
 
 def even_sample(counts: np.ndarray, wanted: int) -> np.ndarray:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from pcngd.gradients.loop import cross_entropy
 from pcngd.gradients.matrix import cosine_matrix
-from pcngd.gradients.pieces import even_chunks, share_of
 from pcngd.training.trainer import Trainer
 
 # A class-by-class matrix is logged up to this many classes.
@@ -35,13 +34,14 @@ def measure_split(trainer: Trainer[Any], name: str) -> tuple[dict[str, Tensor | 
     head = head if name == "train" and classes <= MOST_CLASSES_IN_A_MATRIX else None
     features = losses.new_zeros(classes, head.in_features if head else 0)
     with _inputs_of(head) as received:
-        for rows in even_chunks(share_of(len(split), machine.rank, machine.processes), trainer.method.most_rows or 1):
+        for rows in split.pieces(machine, trainer.method.most_rows or 1):
+            where = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
             inputs, targets = split.take(rows)
             logits = trainer.model(inputs)
-            losses[rows.start : rows.stop] = cross_entropy(logits, targets)
-            guesses[rows.start : rows.stop] = logits.argmax(1)
+            losses[where] = cross_entropy(logits, targets).double()
+            guesses[where] = logits.argmax(1)
             if ranked:
-                confidence[rows.start : rows.stop] = logits.double().log_softmax(1)
+                confidence[where] = logits.double().log_softmax(1)
             if received:
                 features.index_add_(
                     0, targets, received.pop().reshape(len(rows), -1, features.shape[1]).sum(1).double()

@@ -61,6 +61,14 @@ class Machine:
             for tensor in tensors:
                 distributed.all_reduce(tensor)
 
+    def to_first(self, part: T) -> list[T]:
+        """Every process's part, in their order, for the first process. The others get none."""
+        if self.processes == 1:
+            return [part]
+        parts: list[Any] = [None] * self.processes if self.rank == 0 else []
+        distributed.gather_object(part, parts or None, dst=0)
+        return parts
+
     def from_first(self, work: Callable[[], T]) -> T:
         """Runs `work` in the first process alone, and gives its result, or its refusal, to all."""
         if self.processes == 1:
@@ -115,6 +123,19 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+@contextmanager
+def explain_lost_process(patience: float) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, distributed.DistError) or "gloo" in str(error).lower():
+            raise RunFailed(
+                f"another process has died, or was silent for {patience:g} s (--patience). "
+                "The same command goes on from the last checkpoint."
+            ) from None
+        raise
 
 
 @contextmanager

@@ -29,6 +29,7 @@ def setting_path(settings: Settings) -> Path:
         value, label = getattr(settings, name), name.replace("_", "-")
         if name == "horizon" and value is None and settings.schedule != "constant":
             value = f"{settings.epochs}epochs" if settings.steps is None else settings.steps
+            value = value if settings.rounds is None else f"{settings.rounds}rounds"
         if declared.metadata["named_in"] and value != declared.default:
             parts[declared.metadata["named_in"]].append(label if value is True else f"{label}-{_word(value)}")
     data, *rest = (shortened("_".join(words), LONGEST_NAME) for words in parts.values())

@@ -62,7 +62,15 @@ def closing_table(row: Row, names: Sequence[str], counts: Sequence[int], results
     beside = Path(sys.executable).with_name("tensorboard")
     program = [str(beside)] if beside.exists() else [sys.executable, "-m", "tensorboard.main"]
     opener = shlex.join([*program, "--logdir", str(results.absolute())])
-    return "\n".join([f"Recall at step {row['step']}:", *lines, f"See the curves: {opener}"])
+    return "\n".join([f"Recall at step {row['step']}:", *lines, *_traffic(row), f"See the curves: {opener}"])
+
+
+def _traffic(row: Row) -> list[str]:
+    if "round" not in row:
+        return []
+    up, down = (tqdm.format_sizeof(row[f"comm/bytes_{way}"], "B") for way in ("up", "down"))
+    privacy = f", ε = {row['privacy/epsilon']:.3g}" if row.get("privacy/epsilon") is not None else ""
+    return [f"{row['round']:,} rounds: {up} up, {down} down, {row['comm/seconds']:,.1f} simulated seconds{privacy}."]
 
 
 def _percent(value: float | None) -> str:

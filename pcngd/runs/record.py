@@ -20,7 +20,7 @@ from pcngd.measures.measurer import Measurer
 from pcngd.runs import files
 from pcngd.runs.command_line import command_for
 from pcngd.runs.folder import RunFolder, Stored
-from pcngd.runs.machine import explain_lack_of_memory
+from pcngd.runs.machine import explain_lack_of_memory, explain_lost_process
 from pcngd.runs.naming import run_path
 from pcngd.runs.progress import Progress, closing_table
 from pcngd.training.trainer import Trainer
@@ -49,6 +49,7 @@ class RunRecord:
     def open(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self.folder.release)
+            stack.enter_context(explain_lost_process(self.settings.patience))
             stored = self.machine.from_first(self._claim)
             self.rows[:] = stored.rows
             self._announce(stored)

@@ -11,6 +11,7 @@ import torch
 
 # Independent streams of one seed.
 DROPOUT, AUGMENTATION = 1, 2
+SELECTION, DEVICES, UPLINK, DOWNLINK, NOISE = range(11, 16)
 
 
 def clock_seed() -> int:

@@ -25,6 +25,11 @@ def schedule_factor(schedule: str, step: int, horizon: int) -> float:
     return 1.0
 
 
+def within_range(rate: float, dtype: torch.dtype) -> float:
+    """A rate near the end of fp32 (Adam multiplies it by 10) is an error in torch; as infinity, it diverges."""
+    return rate if rate <= torch.finfo(dtype).max / 16 else math.inf
+
+
 class Optimiser:
     def __init__(self, parameters: list[Tensor], settings: Settings) -> None:
         self.parameters = parameters
@@ -37,8 +42,7 @@ class Optimiser:
 
     @torch.no_grad()
     def step(self, direction: Mapping[Tensor, Tensor], rate: float) -> None:
-        # A rate near the end of fp32 (Adam multiplies it by 10) is an error in torch; as infinity, it diverges.
-        rate = rate if rate <= torch.finfo(self.parameters[0].dtype).max / 16 else math.inf
+        rate = within_range(rate, self.parameters[0].dtype)
         if self.inner is None:
             torch._foreach_add_(list(direction), list(direction.values()), alpha=-rate)
             return

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +30,10 @@ class Trainer(ABC, Generic[Drawn]):
     budget: int  # in steps
     state_is_spread = False  # True: every process must call `state`
 
-    def __init__(self, model: nn.Module, data: Data, settings: Settings, machine: Machine) -> None:
+    def __init__(
+        self, model: nn.Module, data: Data, settings: Settings, machine: Machine, held: np.ndarray | None = None
+    ) -> None:
+        """`held` names the training examples of this process, where it does not have them all."""
         assert settings.seed is not None
         if settings.augment != "none" and len(data.shape) != 3:
             raise BadInput(f"--augment crops and flips images, and these inputs have shape {data.shape}; leave it out.")
@@ -40,7 +44,10 @@ class Trainer(ABC, Generic[Drawn]):
         if channels_last:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         decoder = Decoder(data.shape, data.preprocessing, machine.device, machine.dtype, channels_last)
-        self.splits = {name: Split(examples, len(data.names), decoder) for name, examples in data.splits.items()}
+        self.splits = {
+            name: Split(examples, len(data.names), decoder, held if name == "train" else None)
+            for name, examples in data.splits.items()
+        }
         self.parameters = trainable(model)
         self.anatomy = examine(model, self.splits["train"].first_inputs(2))
         self.method = Method(

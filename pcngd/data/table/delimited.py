@@ -1,6 +1,7 @@
 """Tables whose cells have a separator between them: CSV, TSV and their kin."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,20 +22,23 @@ from pcngd.runs.settings import Settings
 def read(files: dict[str, TextFile], settings: Settings) -> Source:
     first = find_layout(files["train"], settings.header_line)
     label, columns, as_written = _chosen_columns(first, settings)
+    owner = _client_column(first, label, settings)
+    columns = [column for column in columns if owner is None or column.name != owner.name]
+    wanted = [*columns, label, *([owner] if owner else [])]
     width = None if first.header_line else len(first.names)
     lines: dict[str, np.ndarray] = {}
     mark: str | None = None
     for split, file in files.items():
-        layout = first if split == "train" else _layout_like(file, [*columns, label], width)
+        layout = first if split == "train" else _layout_like(file, wanted, width)
         likely = mark if layout.separator == first.separator else None
-        reader = ColumnReader(layout, [*columns, label], settings.decimal, likely)
+        reader = ColumnReader(layout, wanted, settings.decimal, likely)
         lines[split] = reader.read()
         mark = reader.mark if split == "train" else mark
         say(f"Read {file.path}: {len(lines[split]):,} rows; {_form(layout, reader.mark)}.")
 
-    def where(row: int) -> str:
+    def where(row: int, column: Column = label) -> str:
         split = np.repeat(list(lines), [len(numbers) for numbers in lines.values()])[row]
-        return f"{files[split].path}, line {np.concatenate(list(lines.values()))[row]}, column {label.name!r}"
+        return f"{files[split].path}, line {np.concatenate(list(lines.values()))[row]}, column {column.name!r}"
 
     names, labels = classes_of(list(label.codes), label.take_values(), as_written, where)
     values = Values(columns, len(labels))
@@ -46,7 +50,30 @@ def read(files: dict[str, TextFile], settings: Settings) -> Source:
         return encoded(values, plan), {"table": {**form, "width_without_header": width, "columns": plan}}
 
     sizes = {split: len(numbers) for split, numbers in lines.items()}
-    return Source.of_parts(names, Examples.of(np.empty((len(labels), 0)), labels), sizes, fit)
+    clients, owners = _clients_in(owner, where) if owner else ([], None)
+    examples = Examples.of(np.empty((len(labels), 0)), labels, owners)
+    return replace(Source.of_parts(names, examples, sizes, fit), group_names=clients)
+
+
+def _client_column(layout: Layout, label: Column, settings: Settings) -> Column | None:
+    """That of `--partition column:NAME`. It is no input."""
+    kind, _, wanted = settings.partition.partition(":")
+    if kind != "column":
+        return None
+    name = _named(wanted, layout.names)
+    if name == label.name:
+        raise BadInput(f"--partition names {name!r}, which is the label; name the label's own column with --label.")
+    return Column(name, TEXT)
+
+
+def _clients_in(column: Column, where: Callable[[int, Column], str]) -> tuple[list[str], np.ndarray]:
+    used, first_rows, rows = np.unique(column.take_values(), return_index=True, return_inverse=True)
+    texts = list(column.codes)
+    written = [tidy(texts[code]) for code in used]
+    if "" in written:
+        raise BadInput(f"{where(int(first_rows[written.index('')]), column)}: the client is empty; fill it in.")
+    names, numbers = np.unique(written, return_inverse=True)
+    return names.tolist(), numbers[rows]
 
 
 def read_new(file: TextFile, table: dict[str, Any]) -> tuple[Encoded, np.ndarray]:

@@ -34,6 +34,8 @@ def read(files: dict[str, TextFile], settings: Settings) -> Source:
             raise BadInput(
                 f"{files['train'].path} is a LIBSVM file, which has no use for {spelling(name)}; leave it out."
             )
+    if settings.partition.startswith("column"):
+        raise BadInput(f"{files['train'].path} is a LIBSVM file, which names no clients; choose another --partition.")
     matrices, written, sizes = [], [], {}
     for split, file in files.items():
         matrix, values, lines = _load(file, labelled=True)

@@ -1,0 +1,56 @@
+"""Which clients take part in a round. A client without examples never does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pcngd.errors import BadInput
+from pcngd.runs.settings import Settings
+
+
+@dataclass(frozen=True)
+class Selected:
+    clients: np.ndarray  # in rising order
+    polled: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # those that were asked for their loss
+
+
+class Selection:
+    def __init__(self, sizes: np.ndarray, settings: Settings) -> None:
+        self.settings = settings
+        self.eligible = np.flatnonzero(sizes)
+        self.count = min(len(self.eligible), max(1, round(settings.participation * len(sizes))))
+        self.candidates = min(len(self.eligible), settings.candidates or 2 * self.count)
+        if self.candidates < self.count:
+            raise BadInput(f"--candidates must be at least the {self.count} clients that a round selects; raise it.")
+        self.by_size = inclusion_chances(sizes, self.count if settings.selection == "size" else self.candidates)
+        # Dividing by its chance keeps a client that is drawn more often from counting twice.
+        self.correction = 1 / self.by_size.clip(min=1e-300) if settings.selection == "size" else np.ones(len(sizes))
+
+    def draw(self, rng: np.random.Generator, losses: Callable[[np.ndarray], np.ndarray]) -> Selected:
+        if self.settings.noise:  # the accountant assumes that each client is drawn on its own
+            return Selected(self.eligible[rng.random(len(self.eligible)) < self.settings.participation])
+        if self.count == len(self.eligible):
+            return Selected(self.eligible)
+        if self.settings.selection == "uniform":
+            return Selected(np.sort(rng.choice(self.eligible, self.count, replace=False)))
+        drawn = systematic_sample(self.by_size, rng)
+        if self.settings.selection == "size":
+            return Selected(drawn)
+        # Power of choice (Cho, Wang and Joshi, 2020).
+        return Selected(np.sort(drawn[np.argsort(-losses(drawn), kind="stable")[: self.count]]), drawn)
+
+
+def inclusion_chances(sizes: np.ndarray, count: int) -> np.ndarray:
+    """In proportion to size, at most 1, and adding up to `count`."""
+    falling = np.sort(sizes[sizes > 0])[::-1]
+    scales = (count - np.arange(count)) / falling[::-1].cumsum()[::-1][:count]  # if the first i are certain
+    chances: np.ndarray = (scales.max() * sizes).clip(max=1)
+    return chances
+
+
+def systematic_sample(chances: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Different clients, each with exactly its chance: lay the chances end to end, and pick at unit spaces."""
+    order = rng.permutation(np.flatnonzero(chances))
+    ends = chances[order].cumsum()
+    return np.unique(order[np.searchsorted(ends[:-1], rng.random() + np.arange(round(ends[-1])), side="right")])
