@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from pcngd.data.prepare import Data, prepare
+from pcngd.domains.settings import notice_idle_options
 from pcngd.errors import BadInput, choose, notice
 from pcngd.gradients.loop import Gradient
 from pcngd.measures.measurer import Measurer
@@ -57,6 +58,7 @@ class NetSpec:
     DP: float = 0
     image_size: int | None = None
     freeze: bool = False
+    head_width: int | None = None
 
     def image(self, smallest: int = 1) -> tuple[int, ...]:
         """Channels, height and width."""
@@ -218,11 +220,12 @@ class ResNet32(Net):
 
 
 class Pretrained(Net):
-    """`timm:NAME`: that network's backbone, under a new last layer."""
+    """`timm:NAME`: that network's backbone, under a new last layer, and with --head-width a hidden one."""
 
     def __init__(self, spec: NetSpec) -> None:
         backbone = Backbone(spec.name, spec.image(), spec.image_size)
-        super().__init__(*spec.dropout(), nn.Linear(backbone.width, spec.classes))
+        hidden = [xavier(nn.Linear(backbone.width, spec.head_width)), nn.ReLU()] if spec.head_width else []
+        super().__init__(*hidden, *spec.dropout(), nn.Linear(spec.head_width or backbone.width, spec.classes))
         self.backbone = backbone.requires_grad_(not spec.freeze)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -242,6 +245,8 @@ NETS: dict[str, Any] = {
 # ----------------------------------------------------------------------------------------------
 # THE BRICKS
 # ----------------------------------------------------------------------------------------------
+
+NET_SETTINGS = ("GF", "DP", "image_size", "freeze", "head_width")  # those that a NetSpec holds
 
 
 def checked(params: Mapping[str, Any]) -> Settings:
@@ -285,9 +290,7 @@ def net_and_data(settings: Settings, seed: int, machine: Machine) -> tuple[Net, 
     name = settings.Architecture
     data = prepare_for_backbone(settings) if is_pretrained(name) else prepare(settings)
     seed_everything(seed)
-    net = build_net(
-        NetSpec(name, data.shape, len(data.names), settings.GF, settings.DP, settings.image_size, settings.freeze)
-    )
+    net = build_net(NetSpec(name, data.shape, len(data.names), **{key: getattr(settings, key) for key in NET_SETTINGS}))
     if isinstance(net, Pretrained):
         fill_backbone(net.backbone, settings)
         if settings.freeze and settings.augment == "none":
@@ -299,7 +302,7 @@ def load_net(run_folder: str | PathLike[str]) -> Net:
     """A finished run's network with its measurements, on the CPU and in evaluation mode. It needs no data."""
     folder = Path(run_folder).expanduser()
     config = config_of_finished_run(folder)
-    layers = {key: config[key] for key in ("GF", "DP", "image_size", "freeze") if key in config}
+    layers = {key: config[key] for key in NET_SETTINGS if key in config}
     with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
         net = new_net(NetSpec(config["Architecture"], tuple(config["input_shape"]), len(config["classes"]), **layers))
     net.to(torch.float64 if config.get("precision") == "fp64" else torch.float32)
@@ -332,6 +335,7 @@ class Bricks:
         seed = choose_seed(params)
         settings = replace(checked(params), seed=seed)
         machine = set_up_machine(settings)
+        notice_idle_options(settings)
         with explain_lack_of_memory("keep fewer examples with --majority or --classes"):
             self.model, data = net_and_data(settings, seed, machine)
             self._trainer = trainer_for(self.model, data, settings, machine)

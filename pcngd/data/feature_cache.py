@@ -45,7 +45,7 @@ def _key(image: np.ndarray) -> bytes:
 
 
 def _read(folder: Path, wanted: set[bytes]) -> dict[bytes, np.ndarray]:
-    known = {}
+    known: dict[bytes, np.ndarray] = {}
     for path in sorted(folder.glob("*.npz")):
         try:
             with path.open("rb") as file, np.load(file) as stored:

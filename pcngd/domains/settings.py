@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pcngd.data import WITH_DOMAINS
-from pcngd.errors import BadInput
+from pcngd.errors import BadInput, notice
+from pcngd.rules import RULES
 from pcngd.rules.domains import DOMAIN_RULES
 from pcngd.runs import checks
-from pcngd.runs.checks import integer, number
-from pcngd.runs.declare import DATA, option, setting
+from pcngd.runs.checks import integer, not_negative, number, one_of, positive
+from pcngd.runs.declare import DATA, NETWORK, RULE, option, setting
 
 if TYPE_CHECKING:
     from pcngd.runs.settings import Settings
@@ -42,6 +43,22 @@ class DomainSettings:
     subsample: bool = setting(False, checks.switch, "ColoredMNIST: every second pixel, 14×14", DATA, alone=True)
     domain_size: int | None = setting(None, integer(1), "ColoredMNIST: each training domain's training examples; "
                                       "default: all domains get equally many digits", DATA)
+
+    head_width: int | None = setting(None, integer(1, 2**16), "timm: a hidden layer this wide before the last", NETWORK)
+
+    group_by: str = setting("class", one_of(["class", "domain", "class+domain"]), "the groups of the per-class rules: "
+                            "class, domain or class+domain", RULE)
+    whole_set: bool = setting(False, checks.switch, "a domain rule takes all training examples at every step", RULE,
+                              alone=True)
+    irm_weight: float = setting(100.0, not_negative, "IRM: the penalty's weight λ after the warm-up", RULE)
+    irm_warmup: int = setting(500, integer(0), "IRM: the first steps, in which λ is 1", RULE)
+    irm_switch: str = setting("divide", one_of(["divide", "reset"]), "IRM, after the warm-up: divide the objective by "
+                              "λ, or reset the optimiser", RULE)
+    dro_rate: float = setting(0.01, not_negative, "GroupDRO: the step size of the domains' weights", RULE)
+    mixup_alpha: float = setting(0.2, positive, "Mixup: λ is drawn from Beta(alpha, alpha)", RULE)
+    dann_weight: float = setting(1.0, not_negative, "DANN: the weight λ of the reversed gradient", RULE)
+    dann_ramp: int = setting(1000, integer(0), "DANN: the steps over which λ rises from 0", RULE)
+    dann_width: int = setting(64, integer(1, 2**16), "DANN: the domain classifier's hidden layer", RULE)
 # fmt: on
 
 
@@ -56,12 +73,27 @@ def check_domain_settings(settings: Settings) -> None:
     for name in ("blue", "subsample", "domain_size"):
         if getattr(settings, name) and settings.Dataset != "ColoredMNIST":
             raise BadInput(f"{option(name)} is for the Dataset ColoredMNIST, not {settings.Dataset}; leave it out.")
+    if settings.head_width and not settings.Architecture.strip().lower().startswith("timm:"):
+        raise BadInput("--head-width is for an Architecture timm:NAME; leave it out, or use one such as MLP:256.")
+    for name in ("first_rule", "compile"):
+        if getattr(settings, name) and settings.algorithm in DOMAIN_RULES:
+            raise BadInput(f"{option(name)} is for the per-class rules, not {settings.algorithm}; leave it out.")
+
+
+def notice_idle_options(settings: Settings) -> None:
+    """They are not refused, so that one sweep can cover several rules."""
+    acts_on = {name: [rule] for rule, declared in DOMAIN_RULES.items() for name in declared.options}
+    for name, rules in (acts_on | {"whole_set": list(DOMAIN_RULES), "group_by": list(RULES)}).items():
+        if settings.algorithm not in rules and getattr(settings, name) != getattr(DomainSettings, name):
+            notice(f"{option(name)} is for {', '.join(rules)}, and changes nothing under {settings.algorithm}.")
 
 
 def needs_domains(settings: Settings) -> str | None:
     """What in the settings does, as the user spelled it."""
     if settings.algorithm in DOMAIN_RULES:
         return settings.algorithm
+    if settings.group_by != "class":
+        return f"--group-by {settings.group_by}"
     return next((option(name) for name in ("train_domains", "test_domains") if getattr(settings, name)), None)
 
 
