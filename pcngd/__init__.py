@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pcngd.library.backward import BackwardResult, backward
     from pcngd.library.sampler import ClassBatchSampler
+    from pcngd.shift.library import measure_shift
 
 __version__ = "0.1.0"
-__all__ = ["BackwardResult", "ClassBatchSampler", "backward"]
+__all__ = ["BackwardResult", "ClassBatchSampler", "backward", "measure_shift"]
+_HOMES = {"ClassBatchSampler": "library.sampler", "measure_shift": "shift.library"}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `--help` and refusals do not wait for torch.
     if name in __all__:
-        home = "sampler" if name == "ClassBatchSampler" else "backward"
-        return getattr(import_module(f"pcngd.library.{home}"), name)
+        return getattr(import_module(f"pcngd.{_HOMES.get(name, 'library.backward')}"), name)
     raise AttributeError(f"module 'pcngd' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""`python -m pcngd COMMAND`: what can be done with finished runs."""
+"""`python -m pcngd COMMAND`: what can be done with finished runs, and with data."""
 
 import sys
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from pcngd.runs.command_line import Parser
 COMMANDS = {
     "report": ("pcngd.report.command:command", "tables and figures from a folder of runs"),
     "predict": ("pcngd.predict:command", "apply a trained network to new inputs"),
+    "shift": ("pcngd.shift.command:command", "diversity and correlation shift between domains"),
 }
 
 

@@ -1,0 +1,85 @@
+"""The shift between two sets of domains, and between every pair of them."""
+
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
+from tqdm import tqdm
+
+from pcngd.data.wording import some_of
+from pcngd.errors import notice
+from pcngd.shift.estimate import SHIFTS, Shift, estimate
+from pcngd.shift.inputs import Domains
+from pcngd.shift.library import tell_of_classes_left_out
+from pcngd.shift.sample import Side, TooFew, halves
+
+Pairs = dict[tuple[str, str], Shift | None]  # None: too few examples
+
+
+@dataclass(frozen=True)
+class Comparison:
+    train: list[str]
+    test: list[str]
+    shift: Shift
+    pairs: Pairs | None  # None: not asked for
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(self.train + self.test))
+
+    def spread(self, side: list[str]) -> dict[str, dict[str, float]] | None:
+        """The mean and the largest of each shift over the side's pairs; None if it has no measured pair."""
+        within = [shift for pair, shift in (self.pairs or {}).items() if shift and set(pair) <= set(side)]
+        values = {kind: [getattr(shift, kind) for shift in within] for kind in SHIFTS}
+        return {kind: {"mean": fmean(own), "max": max(own)} for kind, own in values.items()} if within else None
+
+
+def compare(domains: Domains, seed: int, most: int, with_pairs: bool) -> Comparison:
+    train, test = domains.train, domains.test
+    if both := [name for name in train if name in test]:
+        notice(f"{some_of(both)} is on both sides, so each side gets a random half of it.")
+    shift = estimate((_pooled(domains, 0, seed), _pooled(domains, 1, seed)), domains.classes, seed, most)
+    tell_of_classes_left_out(shift)
+    _tell_of_gaps(domains, shift)
+    pairs: Pairs = {}
+    wanted = list(combinations(dict.fromkeys(train + test), 2)) if with_pairs else []
+    for a, b in tqdm(wanted, unit="pair", leave=False, disable=None):
+        pairs[a, b] = shift if ([a], [b]) == (train, test) else _pair(domains, a, b, seed, most)
+    return Comparison(train, test, shift, pairs if with_pairs else None)
+
+
+def _pooled(domains: Domains, side: int, seed: int) -> Side:
+    """Each domain has the same weight, as it has in a training step."""
+    own, other = (domains.test, domains.train) if side else (domains.train, domains.test)
+    half = side if sorted(own) == sorted(other) else int(sorted(own) > sorted(other))  # the same after a swap
+    parts = [domains.by_name[name] for name in sorted(own)]
+    parts = [
+        part.pick(halves(part.labels, seed)[half]) if name in other else part
+        for name, part in zip(sorted(own), parts, strict=True)
+    ]
+    return Side(
+        some_of(own),
+        np.concatenate([part.features for part in parts]),
+        np.concatenate([part.labels for part in parts]),
+        np.concatenate([part.weights / part.weights.sum() for part in parts]),
+    )
+
+
+def _pair(domains: Domains, a: str, b: str, seed: int, most: int) -> Shift | None:
+    try:
+        return estimate((domains.by_name[a], domains.by_name[b]), domains.classes, seed, most, noise_floor=False)
+    except TooFew as error:
+        notice(f"one pair is not measured, for {error}")
+        return None
+
+
+def _tell_of_gaps(domains: Domains, shift: Shift) -> None:
+    used = np.unique(np.concatenate([domain.labels for domain in domains.by_name.values()]))
+    for name, domain in domains.by_name.items():
+        absent = [domains.classes[label] for label in np.setdiff1d(used, domain.labels)]
+        if absent := [label for label in absent if label not in shift.classes_left_out]:
+            notice(
+                f"domain {name!r} has no example of {some_of(absent)}: the other domains of its side stand in, "
+                "and its pairs are measured on the other classes."
+            )

@@ -1,0 +1,96 @@
+"""A comparison as text, as JSON, and as the file that the report reads."""
+
+import hashlib
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pcngd.runs.declare import DATA
+from pcngd.runs.settings import FIELDS, Settings, is_pretrained
+from pcngd.shift.comparison import Comparison
+from pcngd.shift.estimate import SHIFTS, Reading, Shift
+
+FORMAT, FOLDER = 1, "shifts"
+LISTS = ("train_domains", "test_domains")
+IDENTITY = ("Dataset", "data_name", *LISTS, "data_options", "features")  # the keys that tell saved files apart
+LONGEST_STEM = 100
+
+
+def record(comparison: Comparison, settings: Settings, seed: int, most: int) -> dict[str, Any]:
+    options = {
+        name: getattr(settings, name)
+        for name, declared in FIELDS.items()
+        if declared.metadata["named_in"] == DATA and name not in LISTS and getattr(settings, name) != declared.default
+    }
+    shift, pairs = comparison.shift, comparison.pairs
+    assert shift.noise_floor is not None
+    return {
+        "format": FORMAT,
+        "Dataset": settings.Dataset,
+        "data_name": Path(settings.DataFolder).absolute().name,
+        "data_options": options,
+        "train_domains": comparison.train,
+        "test_domains": comparison.test,
+        "features": settings.Architecture if is_pretrained(settings.Architecture) else None,
+        "seed": seed,
+        "max_examples": most,
+        **_shift(shift),
+        "noise_floor": _reading(shift.noise_floor),
+        "pairs": None if pairs is None else [{"domains": pair, **_shift(own)} for pair, own in pairs.items() if own],
+        "pairs_not_measured": [pair for pair, own in (pairs or {}).items() if not own],
+        "spread": {"train": comparison.spread(comparison.train), "test": comparison.spread(comparison.test)},
+    }
+
+
+def stem(content: dict[str, Any]) -> str:
+    """Readable, safe in any file system, and kept apart from other comparisons' by a digest."""
+    digest = hashlib.sha256(json.dumps([content[key] for key in IDENTITY]).encode()).hexdigest()[:10]
+    words = f"{content['Dataset']}_{','.join(content['train_domains'])}_vs_{','.join(content['test_domains'])}"
+    return f"{re.sub(r'[^A-Za-z0-9.,_-]', '-', words)[:LONGEST_STEM]}~{digest}"
+
+
+def as_text(comparison: Comparison) -> str:
+    shift = comparison.shift
+    assert shift.noise_floor is not None
+    sides = [
+        f"{', '.join(map(shown, names))} ({count:,} examples)"
+        for names, count in zip((comparison.train, comparison.test), shift.examples, strict=True)
+    ]
+    tables = [[["", *SHIFTS], ["shift (95% interval)", *_cells(shift)], ["noise floor", *_cells(shift.noise_floor)]]]
+    if comparison.pairs and len(comparison.pairs) > 1:
+        rows = [[f"{shown(a)} against {shown(b)}", *_cells(own)] for (a, b), own in comparison.pairs.items()]
+        tables.append([["pair", *SHIFTS], *rows])
+    within = {"training": comparison.spread(comparison.train), "test": comparison.spread(comparison.test)}
+    spreads = [
+        [f"{side} domains", *("mean {mean:.3f}, max {max:.3f}".format(**spread[kind]) for kind in SHIFTS)]
+        for side, spread in within.items()
+        if spread
+    ]
+    tables += [[["spread within", *SHIFTS], *spreads]] if spreads else []
+    widths = [max(len(row[column]) for table in tables for row in table) + 3 for column in range(3)]
+    texts = ["\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in table) for table in tables]
+    return "\n\n".join([" against ".join(sides), *texts])
+
+
+def shown(name: str) -> str:
+    """Control characters never reach a terminal."""
+    return name if name.isprintable() and name.strip() else repr(name)
+
+
+def _cells(reading: Reading | None) -> list[str]:
+    if reading is None:
+        return ["too few examples"] * 2
+    return [
+        "{:.3f} ({:.3f} to {:.3f})".format(getattr(reading, kind), *getattr(reading, f"{kind}_interval"))
+        for kind in SHIFTS
+    ]
+
+
+def _reading(reading: Reading) -> dict[str, Any]:
+    return {declared.name: getattr(reading, declared.name) for declared in fields(Reading)}
+
+
+def _shift(shift: Shift) -> dict[str, Any]:
+    return {**_reading(shift), "examples": shift.examples, "classes_left_out": shift.classes_left_out}
