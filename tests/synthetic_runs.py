@@ -24,6 +24,7 @@ def write_run(
     state: str = "finished",
     edit: Callable[[list[files.Row]], object] = len,
     metrics: bytes | None = None,
+    own_config: dict[str, Any] | None = None,
     **params: Any,
 ) -> Path:
     """Macro recall ends at `valid` and `test`. `edit` may change the rows; `metrics` stands in for them."""
@@ -38,10 +39,86 @@ def write_run(
         metrics = as_lines(rows)
     folder = run_path(settings)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / files.CONFIG).write_text(json.dumps(config, indent=2))
+    (folder / files.CONFIG).write_text(json.dumps(config | (own_config or {}), indent=2))
     (folder / files.STATUS).write_text(json.dumps({"state": state, "step": measured[-1]}))
     (folder / files.METRICS).write_bytes(metrics)
     return folder
+
+
+def write_client_run(
+    root: Path,
+    replica: int = 1,
+    *,
+    holdings: Sequence[Sequence[int]] = ((600, 0), (400, 100)),
+    client_names: Sequence[str] | None = None,
+    rounds: Sequence[int] = (0, 1, 10, 100),
+    edit: Callable[[list[files.Row]], object] = len,
+    **params: Any,
+) -> Path:
+    """`holdings` are by client and class. In a round each client gets 1,000 bytes, and sends as many or a tenth."""
+    params = {"algorithm": "LocalSGD", "clients": len(holdings), **params}
+    held, each = np.array(holdings), params.get("local_steps", 1)
+
+    def add_clients(rows: list[files.Row]) -> None:
+        random = np.random.default_rng([replica, each])
+        for row, taken in zip(rows, rounds, strict=True):
+            recall = np.where(held > 0, (row["train/recall"] + random.normal(0, 0.1, held.shape)).clip(0, 1), np.nan)
+            with np.errstate(invalid="ignore"):
+                accuracy = np.nansum(recall * held, 1) / held.sum(1)
+            row |= {
+                "round": taken,
+                "comm/bytes_up": taken * len(held) * (100 if "compress" in params else 1000),
+                "comm/bytes_down": taken * len(held) * 1000,
+                "comm/seconds": taken * (0.5 + each / 10),
+                "clients/drift": (each - 1) ** 2 / taken if taken else None,
+                "clients/accuracy": np.ma.masked_invalid(accuracy).tolist(),
+                "clients/recall": np.ma.masked_invalid(recall).tolist(),
+                "clients/worst_accuracy": np.nanmin(accuracy),
+                **dict.fromkeys(["clients/selected", "clients/answered"], len(held) if taken else 0),
+                **({"privacy/epsilon": taken**0.5 / params["noise"]} if "noise" in params else {}),
+            }
+        edit(rows)
+
+    own = {"client_names": list(client_names or map(str, range(len(held)))), "client_class_counts": held.tolist()}
+    return write_run(root, replica, measured=[each * one for one in rounds], edit=add_clients, own_config=own, **params)
+
+
+def write_domain_run(
+    root: Path,
+    replica: int = 1,
+    *,
+    train: Sequence[str] = ("photo", "art"),
+    accuracies: dict[str, float],
+    edit: Callable[[list[files.Row]], object] = len,
+    **params: Any,
+) -> Path:
+    """The test domains end at their `accuracies`, and the training domains a little above `valid`."""
+
+    def add_domains(rows: list[files.Row]) -> None:
+        for place, row in enumerate(rows):
+            done, held_out = place / max(1, len(rows) - 1), row["valid/macro_recall"]
+            row["test/domain_accuracy"] = [done * final + (1 - done) / 2 for final in accuracies.values()]
+            for split in ("train", "valid"):
+                row[f"{split}/domain_accuracy"] = [min(1, held_out + number / 100) for number in range(len(train))]
+        edit(rows)
+
+    own = {"train_domain_names": list(train), "test_domain_names": list(accuracies)}
+    lists = {"train_domains": ",".join(train), "test_domains": ",".join(accuracies)}
+    params = {"algorithm": "ERM", "Dataset": "PACS", "imbalance": None} | lists | params
+    return write_run(root, replica, edit=add_domains, own_config=own, **params)
+
+
+def write_shift(
+    root: Path, train: Sequence[str], test: Sequence[str], diversity: float, correlation: float, **changes: Any
+) -> Path:
+    content = {"format": 1, "Dataset": "PACS", "data_name": "Data", "data_options": {}}
+    content |= {"train_domains": list(train), "test_domains": list(test)}
+    for name, value in (("diversity", diversity), ("correlation", correlation)):
+        content |= {name: value, f"{name}_interval": [max(0, value - 0.02), value + 0.03]}
+    (root / "shifts").mkdir(parents=True, exist_ok=True)
+    path = root / "shifts" / f"{len(list((root / 'shifts').iterdir()))}.json"
+    path.write_text(json.dumps(content | changes))
+    return path
 
 
 def as_lines(rows: list[files.Row]) -> bytes:

@@ -6,7 +6,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from synthetic_runs import write_run
 
 from pcngd.report import load
-from pcngd.report.figures import FIGURES, render, save
+from pcngd.report.figures import CLASS_FIGURES, FIGURES, render, save
 from pcngd.report.figures.canvas import house_style
 from pcngd.rules import RULES
 
@@ -65,7 +65,7 @@ def test_null_measures_and_a_single_step_give_fewer_figures_and_no_error(tmp_pat
     extremes = {"test_recall": [0.5, None], "test_loss": [1, None], "train_loss": [0, 1e300]}
     write_run(tmp_path, measured=[0], edit=setting_all(**nulls, **extremes))
     (problem,) = load(tmp_path).problems
-    made = {name for name in FIGURES if render(problem, name)}
+    made = {name for name in CLASS_FIGURES if render(problem, name)}
     assert made == {"overview", "macro_recall", "recall", "loss", "drop", "tau"}
 
 

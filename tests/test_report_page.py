@@ -6,7 +6,7 @@ import pytest
 from synthetic_runs import write_run
 
 from pcngd.__main__ import main
-from pcngd.report.figures import FIGURES
+from pcngd.report.figures import CLASS_FIGURES
 
 NAMES = ["猫 & $x$", "</td><script>document.title='ran'</script><img src=x>"]
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -57,7 +57,7 @@ def page(opened):
 
 def test_page_alone_shows_every_figure_and_asks_for_nothing(opened):
     page, events = opened
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * len(FIGURES)
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * len(CLASS_FIGURES)
     assert events == []
 
 

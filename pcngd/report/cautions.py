@@ -2,24 +2,46 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from pcngd.report.labels import COMMON_TUNED, TUNED
 from pcngd.report.problems import Problem
 from pcngd.report.selection import Method
 from pcngd.report.setting import Setting
 
 # Batches of whole classes never give quite the same count, so budgets this close are equal.
 BUDGET_TOLERANCE = 1.05
+# A search of these should reach past the best value on both sides.
+SEARCHED = ["LR", *(name for name in TUNED if name not in COMMON_TUNED)]
 
 
 def unequal_budgets(settings: Sequence[Setting]) -> str:
-    """Their range in words, or nothing if they are equal. In examples seen, where every run counted them."""
+    """Their range in words, or nothing if they are equal. In examples seen, where every run counted them.
+
+    Rules with clients are also compared at equal rounds, in which they see different examples by design.
+    """
     examples = [setting.estimate("examples") for setting in settings]
     if all(seen.count for seen in examples):
-        budgets, unit = [seen.mean for seen in examples], "examples seen"
+        budgets = {"examples seen": [seen.mean for seen in examples]}
     else:
-        budgets, unit = [setting.steps[-1] for setting in settings], "steps"
-    if not budgets or max(budgets) <= BUDGET_TOLERANCE * min(budgets):
+        budgets = {"steps": [setting.steps[-1] for setting in settings]}
+    rounds = [setting.estimate("rounds") for setting in settings]
+    if all(taken.count for taken in rounds):
+        budgets = {"rounds": [taken.mean for taken in rounds]} | budgets
+    if not settings or any(max(spent) <= BUDGET_TOLERANCE * min(spent) for spent in budgets.values()):
         return ""
-    return f"{min(budgets):,.0f} to {max(budgets):,.0f} {unit}"
+    return " and ".join(f"{min(spent):,.0f} to {max(spent):,.0f} {unit}" for unit, spent in budgets.items())
+
+
+def partly_measured(setting: Setting) -> Iterator[str]:
+    """A measure that is null at the last step of only some replicas is averaged over the others."""
+    by_count: dict[int, list[str]] = {}
+    for key in setting.runs[0].metrics.curves if len(setting.runs) > 1 else ():
+        last = np.array([run.metrics.curves[key][-1] for run in setting.runs]).reshape(len(setting.runs), -1)
+        if 0 < (count := int((~np.isnan(last)).any(1).sum())) < len(setting.runs):
+            by_count.setdefault(count, []).append(key)
+    for count, keys in by_count.items():
+        yield f"The mean of {', '.join(keys)} is over only {count} of {len(setting.runs)} replicas"
 
 
 def cautions(problem: Problem) -> list[str]:
@@ -37,7 +59,7 @@ def cautions(problem: Problem) -> list[str]:
 
 
 def method_cautions(method: Method) -> Iterator[str]:
-    best, rates = method.best, {setting.tuned["LR"] for setting in method.settings}
+    best = method.best
     if best.diverged:
         yield "A replica diverged at every setting, so these results are of survivors only"
     if not method.shared_seeds:
@@ -46,5 +68,9 @@ def method_cautions(method: Method) -> Iterator[str]:
         yield f"The best setting was chosen among unequal budgets ({spread})"
     if any(len(run.metrics.steps) > len(best.steps) for run in best.runs):
         yield "The replicas were measured at different steps, so curves, τ and the drop use only those they share"
-    if len(rates) > 1 and best.tuned["LR"] in (min(rates), max(rates)):
-        yield f"The best LR is the {'lowest' if best.tuned['LR'] == min(rates) else 'highest'} that was tried"
+    yield from partly_measured(best)
+    for name in SEARCHED:
+        tried = {setting.tuned[name] for setting in method.settings if name in setting.tuned}
+        if len(tried) > 1 and best.tuned.get(name) in (min(tried), max(tried)):
+            end = "lowest" if best.tuned[name] == min(tried) else "highest"
+            yield f"The best {name.replace('_', ' ')} is the {end} that was tried"

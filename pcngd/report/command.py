@@ -6,15 +6,17 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pcngd.errors import Interrupted, notice, say
+from pcngd.report.across import Across, across
 from pcngd.report.cautions import cautions
 from pcngd.report.labels import counted
-from pcngd.report.problems import load
+from pcngd.report.problems import Sweep, load
 from pcngd.runs import checks
 from pcngd.runs.command_line import Parser
 
 # Beyond this many problems, or methods in all of them together, the figures make a page too heavy and slow.
 MOST_PROBLEMS_IN_FULL, MOST_METHODS_IN_FULL = 6, 30
 MOST_JOBS = 8
+MOST_SPLITS_IN_THE_TERMINAL = 6
 
 
 def command(arguments: Sequence[str]) -> None:
@@ -26,34 +28,59 @@ def command(arguments: Sequence[str]) -> None:
         choices=["all", "overview", "none"],
         help=f"default: all; overview beyond {MOST_PROBLEMS_IN_FULL} problems or {MOST_METHODS_IN_FULL} methods",
     )
+    parser.add_argument(
+        "--oracle", action="store_true", help="choose the best settings on the test domains, and label them so"
+    )
     parser.add_argument("--jobs", metavar="N", help=f"processes at work (default: the cores, up to {MOST_JOBS})")
     given = parser.parse_args(arguments)
     threshold = None if given.threshold is None else checks.fraction(given.threshold, "--threshold")
     jobs = min(_cores(), MOST_JOBS) if given.jobs is None else checks.integer(1)(given.jobs, "--jobs")
     try:
-        _report(checks.place(given.FolderName, "FolderName"), threshold, given.figures, jobs)
+        _report(checks.place(given.FolderName, "FolderName"), threshold, given.figures, jobs, given.oracle)
     except KeyboardInterrupt:
         raise Interrupted("Interrupted before the report was complete.", signal.SIGINT) from None
 
 
-def _report(folder: str, threshold: float | None, figures: str | None, jobs: int) -> None:
-    sweep = load(folder, threshold, jobs)
+def _report(folder: str, threshold: float | None, figures: str | None, jobs: int, oracle: bool) -> None:
+    sweep = load(folder, threshold, jobs, oracle)
     # After the refusals, which should not wait for matplotlib.
-    from pcngd.report.figures import FIGURES
     from pcngd.report.write import write_report
 
     problems, methods = len(sweep.problems), sum(len(problem.methods) for problem in sweep.problems)
     if figures is None and problems > 1 and (problems > MOST_PROBLEMS_IN_FULL or methods > MOST_METHODS_IN_FULL):
         figures = "overview"
         notice(f"with {methods} methods in {problems} problems, only the overviews are drawn; see --figures all.")
-    page = write_report(sweep, {"overview": ["overview"], "none": []}.get(figures or "all", list(FIGURES)), jobs)
-    for problem in sweep.problems:
-        for caution in cautions(problem):
-            notice(f"{problem.name}. {caution}")
+    compared = across(sweep)
+    page = write_report(sweep, compared, figures or "all", jobs)
+    _warn_of_problems(sweep)
+    _warn_of_comparisons(compared)
+    if oracle:
+        notice("ORACLE: the best settings were selected on the test domains, so their accuracy there is too high.")
     if sweep.left_out:
         states = ", ".join(f"{count} {state}" for state, count in Counter(run.state for run in sweep.left_out).items())
         notice(f"left out {counted(len(sweep.left_out), 'run')} ({states}); the page gives each one's cause.")
-    say(f"Report on {counted(sweep.finished, 'run')} in {counted(len(sweep.problems), 'problem')}: {page}")
+    what = "Oracle report" if oracle else "Report"
+    say(f"{what} on {counted(sweep.finished, 'run')} in {counted(len(sweep.problems), 'problem')}: {page}")
+
+
+def _warn_of_problems(sweep: Sweep) -> None:
+    found = {problem: warnings for problem in sweep.problems if (warnings := cautions(problem))}
+    untold = [problem for problem in found if problem.test_domains][MOST_SPLITS_IN_THE_TERMINAL:]
+    for problem, warnings in found.items():
+        for caution in [] if problem in untold else warnings:
+            notice(f"{problem.name}. {caution}")
+    if untold:
+        notice(f"the page has the cautions of {counted(len(untold), 'more split')}.")
+
+
+def _warn_of_comparisons(compared: Across) -> None:
+    for study in compared.speedups:
+        if study.caution:
+            notice(f"{study.name}. {study.caution}")
+    if missing := sum(split.shift is None for study in compared.shifts for split in study.splits):
+        notice(f"the shift of {counted(missing, 'split')} has not been measured; the page gives the commands.")
+    if compared.left_out:
+        notice(f"left out {counted(len(compared.left_out), 'shift file')}; the page gives each one's cause.")
 
 
 def _cores() -> int:

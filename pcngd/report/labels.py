@@ -1,16 +1,27 @@
 """Sorts a run's settings into its problem, its method and what is tuned, and puts each in words."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 
 from pcngd.data import BUILT_IN
 from pcngd.report.runs import Config
 from pcngd.rules import RULES
+from pcngd.rules.clients import CLIENT_RULES, EPOCHS
 from pcngd.rules.combine import unit_projection
+from pcngd.rules.domains import DOMAIN_RULES
 from pcngd.runs.declare import DATA, NETWORK, RULE
+from pcngd.runs.naming import LONGEST_NAME, shortened
 from pcngd.runs.settings import FIELDS
 
-TUNED = ("LR", "BS", "GF", "DP", "first_lr")
+COMMON_TUNED = ("LR", "BS", "GF", "DP", "first_lr")
+OWNERS = {name: algorithm for algorithm, rule in DOMAIN_RULES.items() for name in rule.options}
+TUNED = (*COMMON_TUNED, "local_lr", *(name for name in OWNERS if type(FIELDS[name].default) in (int, float)))
+DOMAIN_LISTS = {"train_domains", "test_domains"}
+DOMAIN_MAKERS = {"blue"}  # like the lists, it says which domains these are, not which data set
+RULE_TABLES = [list(CLIENT_RULES), list(DOMAIN_RULES), list(RULES)]
+MOST_NAMED_DOMAINS = 4
 PROJECTION_OPTIONS = {"refresh", "projection_floor"}
 SWITCH_OPTIONS = {"first_rule", "first_steps"}
 # Their values need no name in front.
@@ -18,28 +29,56 @@ SELF_EXPLAINING = {"optimizer", "schedule", "augment", "loss", "precision"}
 
 
 def problem_key(config: Config) -> tuple[object, ...]:
-    network = (config["Architecture"], *in_words(_changed(config, NETWORK)))
-    return config["data_fingerprint"], tuple(config["classes"]), tuple(config["class_counts"]), network
+    """The number of clients comes last, since a speed-up is among problems that share all the rest."""
+    data = config["data_fingerprint"], tuple(config["classes"]), tuple(config["class_counts"])
+    domains = tuple(config.get("train_domain_names", ())), tuple(config.get("test_domain_names", ()))
+    # The fingerprint is of the pooled data, so it does not tell partitions apart.
+    partition = (config["partition"], config["data_seed"]) if "client_names" in config else None
+    return data, _network(config), domains, partition, len(config.get("client_names", ()))
 
 
-def problem_name(config: Config) -> str:
+def problem_name(config: Config, with_clients: bool = True, with_domains: bool = True) -> str:
     source = [] if config["Dataset"] in BUILT_IN else [PurePath(config["DataFolder"]).name]
-    data = _changed({**config, "classes": config.get("class_selection")}, DATA)
-    words = [config["Dataset"], *source, *in_words(data), config["Architecture"], *in_words(_changed(config, NETWORK))]
-    return ", ".join(words)
+    data = {name: value for name, value in data_options(config).items() if name not in DOMAIN_MAKERS}
+    words = [config["Dataset"], *source, *in_words(data)]
+    if with_domains and "test_domain_names" in config:
+        words.append(split_name(config, config["test_domain_names"]))
+    if with_clients and "client_names" in config:
+        words.append(counted(len(config["client_names"]), "client"))
+    return ", ".join([*words, *_network(config)])
+
+
+def split_name(config: Config, test_domains: Sequence[str]) -> str:
+    makers = in_words({name: value for name, value in data_options(config).items() if name in DOMAIN_MAKERS})
+    sides = f"train on {_domains(config['train_domain_names'])}", f"test on {_domains(test_domains)}"
+    return ", ".join([*makers, *sides])
+
+
+def data_options(config: Config) -> dict[str, object]:
+    """The data settings that are not at their default, but for those that a run gives as lists of names."""
+    listed = {"clients", *(DOMAIN_LISTS if "test_domain_names" in config else ())}
+    changed = _changed({**config, "classes": config.get("class_selection")}, DATA)
+    return {name: value for name, value in changed.items() if name not in listed}
 
 
 def method_options(config: Config) -> tuple[str, ...]:
-    """Without those that cannot act: a sweep hands `--refresh` to every rule."""
-    rules = [RULES[name] for name in (config["algorithm"], config["first_rule"]) if name in RULES]
-    idle = set() if any(rule.combine is unit_projection for rule in rules) else PROJECTION_OPTIONS
-    changed = {name: value for name, value in _changed(config, RULE).items() if name not in {*TUNED, *idle}}
+    ignored = {*TUNED, *_idle(config)}
+    changed = {name: value for name, value in _changed(config, RULE).items() if name not in ignored}
     switch = [f"after {config['first_steps']} steps of {config['first_rule']}"] if config["first_rule"] else []
     return (*in_words({name: value for name, value in changed.items() if name not in SWITCH_OPTIONS}), *switch)
 
 
 def tuned_values(config: Config) -> dict[str, float]:
-    return {name: config[name] for name in TUNED if config[name] is not None}
+    idle = _idle(config)
+    return {name: config[name] for name in TUNED if config[name] is not None and name not in idle}
+
+
+def local_steps(config: Config) -> int | None:
+    """H; None where a round is not a fixed number of steps."""
+    rule = CLIENT_RULES.get(config["algorithm"])
+    if rule is None or config["local_epochs"] or config["sync_steps"]:
+        return None
+    return config["local_steps"] or (None if rule.works_for == EPOCHS else 1)
 
 
 def varying(settings: Iterable[Mapping[str, float]]) -> list[str]:
@@ -49,7 +88,12 @@ def varying(settings: Iterable[Mapping[str, float]]) -> list[str]:
 
 
 def rule_order(algorithm: str) -> int:
-    return list(RULES).index(algorithm) if algorithm in RULES else len(RULES)
+    known = [name for table in RULE_TABLES for name in table]
+    return known.index(algorithm) if algorithm in known else len(known)
+
+
+def place_among_its_kind(algorithm: str) -> int:
+    return next((table.index(algorithm) for table in RULE_TABLES if algorithm in table), len(RULES))
 
 
 def in_words(values: Mapping[str, object]) -> list[str]:
@@ -63,6 +107,42 @@ def in_words(values: Mapping[str, object]) -> list[str]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def slug(name: str) -> str:
+    """`name` as a folder's."""
+    return shortened(re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-"), LONGEST_NAME)
+
+
+def distinct(names: Sequence[str], numbered: str = "{}_{}") -> list[str]:
+    counts = Counter(names)
+    return [
+        numbered.format(name, names[: index + 1].count(name)) if counts[name] > 1 else name
+        for index, name in enumerate(names)
+    ]
+
+
+def _network(config: Config) -> tuple[str, ...]:
+    return config["Architecture"], *in_words(_changed(config, NETWORK))
+
+
+def _domains(names: Sequence[str]) -> str:
+    return " + ".join(names) if len(names) <= MOST_NAMED_DOMAINS else counted(len(names), "domain")
+
+
+def _idle(config: Config) -> set[str]:
+    """The options that cannot act, or only spell out the rule's own default: a sweep hands each to every rule."""
+    rules = [RULES[config[role]] for role in ("algorithm", "first_rule", "local_rule") if config[role] in RULES]
+    idle = {name for name, owner in OWNERS.items() if owner != config["algorithm"]}
+    idle |= set() if config["algorithm"] in DOMAIN_RULES else {"whole_set"}
+    idle |= set() if config["algorithm"] in RULES else {"group_by"}
+    if not any(rule.combine is unit_projection for rule in rules):
+        idle |= PROJECTION_OPTIONS
+    if rule := CLIENT_RULES.get(config["algorithm"]):
+        work = "local_epochs" if rule.works_for == EPOCHS else "local_steps"
+        idle |= {work} if config[work] == 1 else set()
+        idle |= set() if config["noise"] else {"delta"}
+    return idle
 
 
 def _changed(config: Config, part: str) -> dict[str, object]:

@@ -9,6 +9,11 @@ from pcngd.report.selection import Method
 from pcngd.report.statistics import Estimate, paired
 
 COMPARED = {"macro_recall": "macro recall", "worst_recall": "worst-class recall", "accuracy": "accuracy"}
+COMPARED_ON_DOMAINS = {
+    "mean_domain_accuracy": "mean domain accuracy",
+    "worst_domain_accuracy": "worst domain accuracy",
+    "macro_recall": "macro recall",
+}
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,13 @@ class Pair:
         return ", ".join(cause for cause, holds in causes.items() if holds)
 
 
+def compared(problem: Problem) -> dict[str, str]:
+    """The results by which its methods are compared, and their names in words."""
+    return COMPARED_ON_DOMAINS if problem.test_domains else COMPARED
+
+
 def all_pairs(problem: Problem) -> list[Pair]:
-    """The better on validation comes first, and so do the pairs of the leader."""
+    """The better by the selection's score comes first, and so do the pairs of the leader."""
     return [Pair(*methods) for methods in combinations(problem.ranking, 2)]
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +9,12 @@ from pcngd.errors import BadInput, choose
 from pcngd.measures.dynamics import rarest
 from pcngd.report import labels
 from pcngd.report.runs import Config, LeftOut, Run, read_runs
-from pcngd.report.selection import Method
+from pcngd.report.selection import ORACLE, VALIDATION, Method, Selection
 from pcngd.report.setting import gather
-from pcngd.runs.naming import LONGEST_NAME, shortened
+from pcngd.report.statistics import Array
 
 Replica = tuple[Config, Run | LeftOut]
+MethodKey = tuple[str, tuple[str, ...]]  # the algorithm and its options
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,7 @@ class Problem:
     failed: list[Method]  # these have no finished run
     shared_options: tuple[str, ...]
     threshold: float
+    selection: Selection
 
     @property
     def classes(self) -> list[str]:
@@ -42,10 +43,29 @@ class Problem:
         return rarest(self.counts)
 
     @property
+    def clients(self) -> list[str]:
+        """Their names; empty where the runs have none. So are the two lists of domains."""
+        return list(self.config.get("client_names", ()))
+
+    @property
+    def holdings(self) -> Array:
+        """The training examples of each client and class."""
+        counts: Array = self.config["client_class_counts"]
+        return counts
+
+    @property
+    def train_domains(self) -> list[str]:
+        return list(self.config.get("train_domain_names", ()))
+
+    @property
+    def test_domains(self) -> list[str]:
+        return list(self.config.get("test_domain_names", ()))
+
+    @property
     def ranking(self) -> list[Method]:
-        """By validation macro recall. A method that has only survivors to show comes last."""
+        """By the selection's score. A method that has only survivors to show comes last."""
         return sorted(
-            self.methods, key=lambda one: (one.best.diverged > 0, -one.best.estimate("valid_macro_recall").mean)
+            self.methods, key=lambda one: (one.best.diverged > 0, -one.best.estimate(self.selection.result).mean)
         )
 
     def method(self, name: str) -> Method:
@@ -65,8 +85,11 @@ class Sweep:
         return sum(len(one.runs) for problem in self.problems for method in problem.methods for one in method.settings)
 
 
-def load(folder: str | Path, threshold: float | None = None, jobs: int = 1) -> Sweep:
-    """Reads every run below `folder`. `threshold` replaces the runs' own `tau_threshold`."""
+def load(folder: str | Path, threshold: float | None = None, jobs: int = 1, oracle: bool = False) -> Sweep:
+    """Reads every run below `folder`. `threshold` replaces the runs' own `tau_threshold`.
+
+    With `oracle`, the best settings of problems with domains are chosen on the test domains.
+    """
     root = Path(folder)
     if not root.is_dir():
         raise BadInput(f"{root} is not a folder; give the FolderName of a sweep.")
@@ -80,9 +103,11 @@ def load(folder: str | Path, threshold: float | None = None, jobs: int = 1) -> S
     if not groups and not left_out:
         raise BadInput(f"{root} holds no runs; give the FolderName of a sweep, or start one with PythonRunManager.sh.")
     ordered = sorted(groups.values(), key=lambda replicas: _natural(labels.problem_name(replicas[0][0])))
-    names = _distinct([labels.problem_name(replicas[0][0]) for replicas in ordered], "{} (data {})")
-    slugs = _distinct([shortened(re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-"), LONGEST_NAME) for name in names])
-    problems = [_problem(*parts, threshold) for parts in zip(names, slugs, ordered, strict=True)]
+    names = labels.distinct([labels.problem_name(replicas[0][0]) for replicas in ordered], "{} (data {})")
+    slugs = labels.distinct(list(map(labels.slug, names)))
+    problems = [_problem(*parts, threshold, oracle) for parts in zip(names, slugs, ordered, strict=True)]
+    if oracle and not any(problem.test_domains for problem in problems):
+        raise BadInput(f"--oracle selects on the test domains, and no run in {root} has any; leave it out.")
     for problem in problems:
         left_out += [
             run for method in problem.methods + problem.failed for one in method.settings for run in one.left_out
@@ -90,12 +115,16 @@ def load(folder: str | Path, threshold: float | None = None, jobs: int = 1) -> S
     return Sweep(root, problems, sorted(left_out, key=lambda run: _natural(str(run.folder))))
 
 
-def _problem(name: str, slug: str, replicas: list[Replica], threshold: float | None) -> Problem:
+def _problem(name: str, slug: str, replicas: list[Replica], threshold: float | None, oracle: bool) -> Problem:
+    selection = ORACLE if oracle and "test_domain_names" in replicas[0][0] else VALIDATION
     if threshold is None:
         threshold = Counter(config["tau_threshold"] for config, _ in replicas).most_common(1)[0][0]
-    tree: dict[tuple[str, tuple[str, ...]], dict[tuple[tuple[tuple[str, float], ...], Path], list[Run | LeftOut]]] = {}
+    tree: dict[MethodKey, dict[tuple[tuple[tuple[str, float], ...], Path], list[Run | LeftOut]]] = {}
+    configs: dict[MethodKey, Config] = {}
     for config, run in replicas:
-        settings = tree.setdefault((config["algorithm"], labels.method_options(config)), {})
+        key = config["algorithm"], labels.method_options(config)
+        configs.setdefault(key, config)
+        settings = tree.setdefault(key, {})
         settings.setdefault((tuple(labels.tuned_values(config).items()), run.folder.parent), []).append(run)
     shared = tuple(option for option in next(iter(tree))[1] if all(option in options for _, options in tree))
     methods = [
@@ -104,21 +133,20 @@ def _problem(name: str, slug: str, replicas: list[Replica], threshold: float | N
             ", ".join([algorithm, *options]),
             ", ".join([algorithm, *(option for option in options if option not in shared)]),
             [gather(runs, dict(tuned), threshold) for (tuned, _), runs in sorted(tree[algorithm, options].items())],
+            configs[algorithm, options],
+            selection,
         )
-        for algorithm, options in sorted(tree, key=lambda key: (labels.rule_order(key[0]), key[0], len(key[1]), key[1]))
+        for algorithm, options in sorted(tree, key=lambda key: _method_order(configs[key], key[1]))
     ]
     finished, failed = [one for one in methods if one.candidates], [one for one in methods if not one.candidates]
-    return Problem(name, slug, replicas[0][0], finished, failed, shared, threshold)
+    return Problem(name + selection.warning, slug, replicas[0][0], finished, failed, shared, threshold, selection)
 
 
-def _distinct(names: Sequence[str], numbered: str = "{}_{}") -> list[str]:
-    counts = Counter(names)
-    return [
-        numbered.format(name, names[: index + 1].count(name)) if counts[name] > 1 else name
-        for index, name in enumerate(names)
-    ]
+def _method_order(config: Config, options: tuple[str, ...]) -> tuple[object, ...]:
+    work = config["local_epochs"] or 1, config["local_steps"] or 1
+    return labels.rule_order(config["algorithm"]), config["algorithm"], work, len(options), options
 
 
 def _natural(text: str) -> str:
-    """Sorts imbalance 7 before imbalance 60."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), text)
+    """Sorts imbalance 7 before imbalance 60, and 100 clients before 1,000 clients."""
+    return re.sub(r"\d[\d,]*(?= client)|\d+", lambda digits: digits[0].replace(",", "").zfill(12), text)

@@ -8,15 +8,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_type_hints
 
+import numpy as np
+
 from pcngd.errors import BadInput
-from pcngd.report.metrics import Metrics, Unusable, read_metrics
+from pcngd.report.metrics import (
+    CLASSES,
+    CLIENTS,
+    MEAN_DOMAIN,
+    TEST_DOMAINS,
+    TRAIN_DOMAINS,
+    Metrics,
+    Unusable,
+    read_metrics,
+)
 from pcngd.report.parallel import map_in_processes
+from pcngd.report.statistics import Array
+from pcngd.rules.clients import CLIENT_RULES
+from pcngd.rules.domains import DOMAIN_RULES
 from pcngd.runs import files
 from pcngd.runs.settings import FIELDS, Settings
 
 Config = dict[str, Any]
 TYPES = get_type_hints(Settings)
 DIVERGED, UNFINISHED, DAMAGED, MISMATCHED = "diverged", "unfinished", "damaged", "mismatched"
+NAME_LISTS = {
+    CLASSES: "classes",
+    CLIENTS: "client_names",
+    TRAIN_DOMAINS: "train_domain_names",
+    TEST_DOMAINS: "test_domain_names",
+}
 
 
 @dataclass(frozen=True)
@@ -79,7 +99,8 @@ def read_run(folder: Path) -> Run | LeftOut:
             return LeftOut(folder, UNFINISHED, "it was stopped or is still running; its command resumes it", config)
         if status["state"] != "finished":
             raise Unusable(f"{files.STATUS} has the unknown state {status['state']!r}")
-        return Run(folder, config, _complete(read_metrics(folder, len(config["classes"])), status["step"]))
+        sizes = {groups: len(config[key]) for groups, key in NAME_LISTS.items() if key in config}
+        return Run(folder, config, _complete(read_metrics(folder, sizes), status["step"]))
     except (Unusable, BadInput, OSError, RecursionError) as error:
         # The runner's messages go on to advise on resuming, and the list already names the folder.
         cause = error.finding if isinstance(error, files.Damaged) else str(error)
@@ -91,8 +112,8 @@ def read_run(folder: Path) -> Run | LeftOut:
 def _complete(metrics: Metrics, last_step: object) -> Metrics:
     if metrics.steps[0] != 0 or metrics.steps[-1] != last_step:
         raise Unusable(f"{files.METRICS} covers steps {metrics.steps[0]} to {metrics.steps[-1]}, not 0 to {last_step}")
-    for key in ("valid/macro_recall", "test/macro_recall"):
-        if math.isnan(metrics.curves[key][-1]):
+    for key in ("valid/macro_recall", "test/macro_recall", MEAN_DOMAIN):
+        if key in metrics.curves and math.isnan(metrics.curves[key][-1]):
             raise Unusable(f"{files.METRICS} has no {key} at the last step")
     return metrics
 
@@ -104,13 +125,39 @@ def _checked(config: Config) -> Config:
         fits = isinstance(config[name], kind) or (type(config[name]) is int and isinstance(0.0, kind))
         if name != "classes" and not fits:
             raise Unusable(f"{files.CONFIG}: {name} has the wrong type")
-    names, counts = config["classes"], config["class_counts"]
-    if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
-        raise Unusable(f"{files.CONFIG}: classes is not a list of names")
-    if not (isinstance(counts, list) and len(counts) == len(names) and all(type(count) is int for count in counts)):
+    for key in _name_lists(config):
+        names = config.get(key)
+        if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
+            raise Unusable(f"{files.CONFIG}: {key} is not a list of names")
+    if not _counts_each_class(config["class_counts"], config):
         raise Unusable(f"{files.CONFIG}: class_counts does not have one count for each class")
+    if "client_names" in config:
+        config["client_class_counts"] = _holdings(config)
     if config["seed"] is None or not isinstance(config["data_fingerprint"], str):
         raise Unusable(f"{files.CONFIG} has no seed or no data_fingerprint")
     if not (0 < config["LR"] < 1e308 and 0 < config["tau_threshold"] <= 1):
         raise Unusable(f"{files.CONFIG}: LR or tau_threshold is impossible")
     return config
+
+
+def _name_lists(config: Config) -> list[str]:
+    """Those that a run of its kind must have."""
+    on_clients = config["algorithm"] in CLIENT_RULES or "client_names" in config
+    domains = ["train_domain_names", "test_domain_names"]
+    on_domains = config["algorithm"] in DOMAIN_RULES or any(key in config for key in domains)
+    return ["classes", *(["client_names"] if on_clients else []), *(domains if on_domains else [])]
+
+
+def _counts_each_class(counts: object, config: Config) -> bool:
+    return isinstance(counts, list) and len(counts) == len(config["classes"]) and set(map(type, counts)) == {int}
+
+
+def _holdings(config: Config) -> Array:
+    """As an array: the lists of 10,000 clients, kept for every run, would fill the memory."""
+    rows = config.get("client_class_counts")
+    complete = isinstance(rows, list) and len(rows) == len(config["client_names"])
+    if not (
+        rows and complete and all(_counts_each_class(row, config) and 0 <= min(row) <= max(row) < 2**53 for row in rows)
+    ):
+        raise Unusable(f"{files.CONFIG}: client_class_counts does not have one count for each client and class")
+    return np.array(rows, dtype=float)

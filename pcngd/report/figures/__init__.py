@@ -1,30 +1,34 @@
-"""Every figure of a problem, by name."""
+"""Every figure, by name: those of one problem, and those across problems."""
 
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
-from pcngd.errors import choose
-from pcngd.report.figures import confusion, curves, results, sweep
+from pcngd.errors import BadInput, choose
+from pcngd.report.figures import clients, communication, confusion, curves, domains, results, shift, speedup, sweep
 from pcngd.report.figures.canvas import house_style
 from pcngd.report.problems import Problem
+from pcngd.report.shifts import ShiftStudy
+from pcngd.report.speedups import Speedup
 
+Subject = Problem | Speedup | ShiftStudy
 # Without a date, the same runs give the same bytes.
 FORMATS: dict[str, dict[str, None]] = {"png": {}, "pdf": {"CreationDate": None}}
 
 
 @dataclass(frozen=True)
 class Kind:
-    draw: Callable[[Problem], Figure | None]  # None where the runs have nothing to show
+    draw: Callable[[Any], Figure | None]  # None where the runs have nothing to show
     title: str
     caption: str
 
 
-FIGURES = {
+CLASS_FIGURES = {
     "overview": Kind(curves.overview, "Overview", "Test recall of the rarest class, and the mean over all classes."),
     "macro_recall": Kind(curves.macro_recall, "Macro recall", "Against steps, and against the time spent in them."),
     "differences": Kind(
@@ -64,22 +68,80 @@ FIGURES = {
     ),
     "confusion": Kind(confusion.confusion, "Confusion matrix", "On the test split, at the last step."),
 }
+CLIENT_FIGURES = {
+    "communication": Kind(
+        partial(communication.against_costs, key="test/accuracy", label="test accuracy"),
+        "Accuracy and its cost",
+        "Against rounds, the bytes sent both ways, and the time that the simulated devices would take.",
+    ),
+    "communication_recall": Kind(
+        partial(communication.against_costs, key="test/macro_recall", label="test macro recall", with_threshold=True),
+        "Macro recall and its cost",
+        "Unlike accuracy, it counts a rare class as much as a common one.",
+    ),
+    "holdings": Kind(clients.holdings, "Who holds what", "Each client's training examples, by class and in all."),
+    "drift": Kind(
+        communication.drift,
+        "Drift",
+        "The mean squared distance of the clients' models from their mean, in the round before each measurement.",
+    ),
+    "client_accuracy": Kind(clients.accuracy, "Accuracy by client", "The common model, on each client's own data."),
+    "client_recall": Kind(clients.recall, "Recall by client and class", "The common model, on each client's own data."),
+    "privacy": Kind(
+        communication.privacy, "Privacy", "The ε that one run spends. Tuning on the same data spends more."
+    ),
+}
+DOMAIN_FIGURES = {
+    "domain_accuracy": Kind(domains.accuracy, "Accuracy by domain", "The test domains were never trained on."),
+    "domain_curves": Kind(
+        domains.curves, "Accuracy during training", "Where the panels disagree, validation misleads about new domains."
+    ),
+}
+SPEEDUP_FIGURES = {"speedup": Kind(speedup.speedup, "Speed-up", "In steps of one client, not in time.")}
+SHIFT_FIGURES = {
+    "shift": Kind(shift.against_shift, "Accuracy against shift", "The mean over each split's test domains."),
+    "shift_worst": Kind(
+        partial(shift.against_shift, worst=True), "Worst accuracy against shift", "Each split's worst test domain."
+    ),
+}
+FIGURES = CLASS_FIGURES | CLIENT_FIGURES | DOMAIN_FIGURES | SPEEDUP_FIGURES | SHIFT_FIGURES
+# With clients, methods differ in what a step is. With domains, the minority initial drop is not the question.
+KEPT_WITH_CLIENTS = ["differences", "sweep", "recall", "loss", "gradient_norm", "gradient_angle", "confusion"]
+KEPT_WITH_DOMAINS = ["differences", "sweep", "recall", "confusion"]
 
 
-def render(problem: Problem, name: str) -> dict[str, bytes]:
+def figures_of(subject: Subject) -> list[str]:
+    """Those that the page shows, in its order. The first is the overview."""
+    kept = list(CLASS_FIGURES) if isinstance(subject, Problem) else []
+    if isinstance(subject, Problem) and (subject.clients or subject.test_domains):
+        kept = KEPT_WITH_CLIENTS if subject.clients else KEPT_WITH_DOMAINS
+    return [*_own_figures(subject), *kept]
+
+
+def render(subject: Subject, name: str) -> dict[str, bytes]:
     """One figure in each format; nothing where the runs lack its measure."""
+    name = choose(name, FIGURES, "figure")
+    possible = [*_own_figures(subject), *(CLASS_FIGURES if isinstance(subject, Problem) else ())]
+    if name not in possible:
+        raise BadInput(f"{subject.name} has no figure {name}; choose from {', '.join(possible)}.")
     with house_style():
-        figure = FIGURES[choose(name, FIGURES, "figure")].draw(problem) if problem.methods else None
+        figure = None if isinstance(subject, Problem) and not subject.methods else FIGURES[name].draw(subject)
         return {} if figure is None else _encoded(figure)
 
 
-def save(problem: Problem, name: str, stem: str | Path) -> list[Path]:
+def save(subject: Subject, name: str, stem: str | Path) -> list[Path]:
     """Writes `stem`.png and `stem`.pdf, and returns the paths written."""
-    images = {Path(f"{stem}.{extension}"): content for extension, content in render(problem, name).items()}
+    images = {Path(f"{stem}.{extension}"): content for extension, content in render(subject, name).items()}
     for path, content in images.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     return list(images)
+
+
+def _own_figures(subject: Subject) -> list[str]:
+    if not isinstance(subject, Problem):
+        return list(SPEEDUP_FIGURES if isinstance(subject, Speedup) else SHIFT_FIGURES)
+    return [*(DOMAIN_FIGURES if subject.test_domains else ()), *(CLIENT_FIGURES if subject.clients else ())]
 
 
 def _encoded(figure: Figure) -> dict[str, bytes]:

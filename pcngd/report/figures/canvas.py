@@ -39,7 +39,7 @@ STYLE: Any = {
 # In inches. A character's width is a generous mean.
 CHARACTER, LINE, EDGE, GAP, BELOW_PANEL, LEGEND_HANDLE = 0.073, 0.16, 0.15, 0.5, 0.47, 0.6
 NARROWEST, WIDEST = 6.5, 12.5
-LONGEST_CLASS_NAME = 20
+LONGEST_CLASS_NAME, MOST_NAMED_CLASSES = 20, 20
 
 
 @contextmanager
@@ -102,7 +102,7 @@ def canvas(
         x, y = left + column * (panel_width + gap), height - top - legend_height - (row + 1) * cell + below
         axes = figure.add_axes((x / width, y / height, panel_width / width, panel_height / height))
         axes.set_title(title)
-        if index + columns >= len(titles):
+        if index + columns >= len(titles) or not isinstance(labels[0], str):
             axes.set_xlabel(labels[0] if isinstance(labels[0], str) else labels[0][index])
         axes.set_ylabel("" if column else wrapped(labels[1], panel_height + below))
         axes.xaxis.set_label_coords(0.5, -(below - BELOW_PANEL + 0.22) / panel_height)
@@ -112,7 +112,8 @@ def canvas(
 
 
 def wrapped(text: str, inches: float) -> str:
-    return textwrap.fill("".join(filter(_has_glyph, text)), int(inches / CHARACTER), break_on_hyphens=False)
+    drawable = "".join(character if _has_glyph(character) else "?" * character.isprintable() for character in text)
+    return textwrap.fill(drawable, int(inches / CHARACTER), break_on_hyphens=False)
 
 
 def text_width(text: str) -> float:
@@ -125,6 +126,13 @@ def class_label(names: Sequence[str], number: int) -> str:
     if not (name.strip() and all(map(_has_glyph, name))):
         return f"#{number}"
     return name if len(name) <= LONGEST_CLASS_NAME else f"{name[: LONGEST_CLASS_NAME - 5]}…{name[-4:]}"
+
+
+def name_ticks(names: Sequence[str]) -> dict[int, str]:
+    """For an axis of classes: all their names, or where they are many, a few of their numbers."""
+    if len(names) <= MOST_NAMED_CLASSES:
+        return {number: class_label(names, number) for number in range(len(names))}
+    return {number: f"#{number}" for number in range(0, len(names), 10 * math.ceil(len(names) / 50))}
 
 
 def _height(text: str) -> float:

@@ -1,16 +1,13 @@
 """Which class is taken for which, at the end of training."""
 
-import math
-
 import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from pcngd.report.figures.canvas import BELOW_PANEL, CHARACTER, INK, canvas, class_label, text_width
+from pcngd.report.figures.canvas import BELOW_PANEL, CHARACTER, INK, canvas, name_ticks, text_width
 from pcngd.report.problems import Problem
 from pcngd.report.statistics import mean_of_known
 
-MOST_NAMED = 20
 # Percentages are written into the cells up to this many classes, and this many cells in all panels.
 MOST_NUMBERED, MOST_CELLS = 10, 800
 
@@ -25,9 +22,7 @@ def confusion(problem: Problem) -> Figure | None:
     if not shares:
         return None
     classes = len(problem.classes)
-    named = classes <= MOST_NAMED
-    ticks = list(range(0, classes, 1 if named else 10 * math.ceil(classes / 50)))
-    names = [class_label(problem.classes, number) if named else f"#{number}" for number in ticks]
+    ticks, names = zip(*name_ticks(problem.classes).items(), strict=True)
     side = 2.5 if len(shares) <= 8 or classes > MOST_NUMBERED else 1.7
     room = max(map(text_width, names)) * 0.85
     upright = room + CHARACTER / 2 > side / len(ticks)

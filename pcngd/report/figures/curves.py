@@ -21,24 +21,22 @@ BANDS = "Each method at its best setting. Lines: mean over replicas; bands: ± o
 def overview(problem: Problem) -> Figure:
     rare, looks = problem.rarest, method_looks(problem)
     titles = [f"Rarest class: {class_label(problem.classes, rare)} ({problem.counts[rare]:,} examples)", "Macro recall"]
-    figure, panels = canvas(problem.name, titles, ("step", "test recall"), BANDS, _legend(problem), _size(problem))
+    figure, panels = method_canvas(problem, titles, ("step", "test recall"))
     for method, look in zip(problem.methods, looks, strict=True):
-        plot_band(panels[0], method.best.steps, method.best.curves("test/recall")[:, :, rare], look, _shade(problem))
-        plot_band(panels[1], method.best.steps, method.best.curves("test/macro_recall"), look, _shade(problem))
+        plot_band(panels[0], method.best.steps, method.best.curves("test/recall")[:, :, rare], look, shade(problem))
+    plot_methods(panels[1], problem, "test/macro_recall")
     for axes in panels:
-        step_axis(axes, _last_step(problem))
+        step_axis(axes, last_step(problem))
         axes.set_ylim(*SHARE)
     return figure
 
 
 def macro_recall(problem: Problem) -> Figure:
-    labels, note = (["step", "seconds of training"], "test macro recall"), f"{BANDS} Dashed grey: the threshold of τ."
-    figure, (by_step, by_time) = canvas(problem.name, ["", ""], labels, note, _legend(problem), _size(problem))
-    for method, look in zip(problem.methods, method_looks(problem), strict=True):
-        values = method.best.curves("test/macro_recall")
-        plot_band(by_step, method.best.steps, values, look, _shade(problem))
-        plot_band(by_time, mean_of_known(method.best.curves("seconds"), 0), values, look, _shade(problem))
-    step_axis(by_step, _last_step(problem))
+    labels, note = (["step", "seconds of training"], "test macro recall"), "Dashed grey: the threshold of τ."
+    figure, (by_step, by_time) = method_canvas(problem, ["", ""], labels, note)
+    plot_methods(by_step, problem, "test/macro_recall")
+    plot_methods(by_time, problem, "test/macro_recall", against="seconds")
+    step_axis(by_step, last_step(problem))
     for axes in (by_step, by_time):
         axes.axhline(problem.threshold, color=GREY, linewidth=0.8, linestyle="--")
         axes.set_ylim(*SHARE)
@@ -84,7 +82,7 @@ def by_class(
                 drawn += list(mean_of_known(members, 0)) if including else []
                 axes.plot(method.best.steps, mean_of_known(members, 0), color=group.colour, linewidth=0.5, alpha=0.45)
     for axes in panels:
-        step_axis(axes, _last_step(problem))
+        step_axis(axes, last_step(problem))
         if including:
             linear_y_axis(axes, drawn, including)
         else:
@@ -92,7 +90,27 @@ def by_class(
     return figure
 
 
-def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look, shade: float = 0.18) -> Array:
+def method_canvas(
+    problem: Problem,
+    titles: Sequence[str],
+    labels: tuple[str | Sequence[str], str],
+    note: str = "",
+    size: tuple[float, float] | None = None,
+) -> tuple[Figure, list[Axes]]:
+    """Panels with a line for each method."""
+    legend = [(method.label, look) for method, look in zip(problem.methods, method_looks(problem), strict=True)]
+    size = size or ((3.6, 2.4) if len(problem.methods) <= 8 else (5.2, 3.8))
+    return canvas(problem.name, titles, labels, f"{BANDS} {note}".strip(), legend, size)
+
+
+def plot_methods(axes: Axes, problem: Problem, key: str, against: str | None = None) -> None:
+    """Against steps, or against another measure's mean."""
+    for method, look in zip(problem.methods, method_looks(problem), strict=True):
+        x = mean_of_known(method.best.curves(against), 0) if against else method.best.steps
+        plot_band(axes, x, method.best.curves(key), look, shade(problem))
+
+
+def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look, alpha: float = 0.18) -> Array:
     """Draws the mean of `values`, by replica and step, with its standard error. Returns the mean."""
     mean, error = band(values)
     error[np.isinf(error)] = np.nan
@@ -100,22 +118,14 @@ def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look,
     lone = np.flatnonzero(known[1:-1] & ~known[:-2] & ~known[2:]).tolist()  # a line would not show these
     axes.plot(x, mean, marker="." if lone else "", markevery=lone, **look)
     if not np.isnan(error).all():
-        axes.fill_between(x, mean - error, mean + error, color=look["color"], alpha=shade, linewidth=0)
+        axes.fill_between(x, mean - error, mean + error, color=look["color"], alpha=alpha, linewidth=0)
     return mean
 
 
-def _legend(problem: Problem) -> list[tuple[str, Look]]:
-    return [(method.label, look) for method, look in zip(problem.methods, method_looks(problem), strict=True)]
-
-
-def _size(problem: Problem) -> tuple[float, float]:
-    return (3.6, 2.4) if len(problem.methods) <= 8 else (5.2, 3.8)
-
-
-def _shade(problem: Problem) -> float:
+def shade(problem: Problem) -> float:
     """Many bands on top of one another must not hide the lines."""
     return min(0.18, 0.8 / len(problem.methods))
 
 
-def _last_step(problem: Problem) -> int:
+def last_step(problem: Problem) -> int:
     return max(method.best.steps[-1] for method in problem.methods)

@@ -1,16 +1,18 @@
 """Which line stands for which method or classes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from pcngd.report.figures.canvas import Look, class_label
-from pcngd.report.labels import rule_order
+from pcngd.report.labels import place_among_its_kind
 from pcngd.report.problems import Problem
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, with a violet in place of their yellow.
 COLOURS = ["#333333", "#d55e00", "#e69f00", "#0072b2", "#56b4e9", "#009e73", "#7a4fc2", "#cc79a7"]
 DASHES = ["-", "--", ":", "-."]
+MARKERS = "osD^vPX<>"
 HEAD, MIDDLE, TAIL = "#0072b2", "#009e73", "#d55e00"
 
 
@@ -22,8 +24,12 @@ class ClassGroup:
 
 
 def method_looks(problem: Problem) -> list[Look]:
-    """A rule keeps its colour from one problem to the next, unless it appears with several options."""
-    places = [rule_order(method.algorithm) for method in problem.methods]
+    return looks_of([method.algorithm for method in problem.methods])
+
+
+def looks_of(algorithms: Sequence[str]) -> list[Look]:
+    """A rule keeps its colour from one problem to the next, unless another method would share it."""
+    places = list(map(place_among_its_kind, algorithms))
     if len(set(places)) < len(places):
         places = list(range(len(places)))
     return list(map(nth_look, places))

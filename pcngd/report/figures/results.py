@@ -1,16 +1,18 @@
-"""One row for each method: the drop, τ and the paired differences."""
+"""Results in rows: the drop, τ and the paired differences by method; accuracy by client or domain."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import EDGE, GREY, INK, Look, canvas, class_label, text_width, wrapped
-from pcngd.report.figures.looks import method_looks
+from pcngd.report.figures.looks import MARKERS, method_looks
 from pcngd.report.figures.scales import log_axis, step_axis
-from pcngd.report.pairs import COMPARED, leader_pairs
+from pcngd.report.pairs import compared, leader_pairs
 from pcngd.report.problems import Problem
+from pcngd.report.statistics import Array
 
 DROPS = {
     "recall_drop": "fall of its recall",
@@ -60,13 +62,13 @@ def differences(problem: Problem) -> Figure | None:
     if not any(pair.difference("macro_recall").count for pair in pairs):
         return None
     note = (
-        f"{pairs[0].first.label}, the best on validation, minus each rival on test, in points: right of zero it is "
-        "ahead. Lines: 95% t intervals, paired by seed; a single shared seed gives none."
+        f"{pairs[0].first.label}, the best on {problem.selection.place}, minus each rival on test, in points: "
+        "right of zero it is ahead. Lines: 95% t intervals, paired by seed; a single shared seed gives none."
     )
     labels = [pair.second.label + (f" ({pair.caution})" if pair.caution else "") for pair in pairs]
     heading = f"{problem.name}: the lead of {pairs[0].first.label}"
-    figure, panels = _rows(heading, labels, [f"{name} (points)" for name in COMPARED.values()], note)
-    for axes, result in zip(panels, COMPARED, strict=True):
+    figure, panels = _rows(heading, labels, [f"{name} (points)" for name in compared(problem).values()], note)
+    for axes, result in zip(panels, compared(problem), strict=True):
         axes.axvline(0, color=GREY, linewidth=0.9)
         for row, pair in enumerate(pairs):
             difference = pair.difference(result)
@@ -77,13 +79,38 @@ def differences(problem: Problem) -> Figure | None:
     return figure
 
 
+def dot_rows(
+    problem: Problem, labels: Sequence[str], measure: str, shares: Sequence[tuple[Array, Array]], note: str
+) -> Figure:
+    """A mark for each method in each row. `shares` has each method's means and standard errors, by row."""
+    looks = [
+        {"color": look["color"], "marker": MARKERS[place % len(MARKERS)], "markersize": 4.5, "linestyle": ""}
+        for place, look in enumerate(method_looks(problem))
+    ]
+    legend = [(method.label, look) for method, look in zip(problem.methods, looks, strict=True)]
+    note = f"Each method at its best setting, at the last step: mean over replicas ± one standard error. {note}"
+    figure, (axes,) = _rows(problem.name, labels, [measure], note, 5.5, legend)
+    offsets = np.linspace(-0.5, 0.5, len(looks) + 2)[1:-1]
+    for (means, errors), look, offset in zip(shares, looks, offsets, strict=True):
+        rows = np.arange(len(labels)) + offset
+        axes.plot(means, rows, **look)
+        axes.hlines(rows, means - errors, means + errors, look["color"], linewidth=1)
+    axes.set_xlim(-0.02, 1.02)
+    return figure
+
+
 def _rows(
-    heading: str, labels: Sequence[str], measures: Sequence[str], note: str, width: float = 2.3
+    heading: str,
+    labels: Sequence[str],
+    measures: Sequence[str],
+    note: str,
+    width: float = 2.3,
+    legend: Sequence[tuple[str, Look]] = (),
 ) -> tuple[Figure, list[Axes]]:
     labels = [wrapped(label, WIDEST_LABEL) for label in labels]
-    row_height = 0.12 + 0.14 * max(label.count("\n") + 1 for label in labels)
+    row_height = max(0.12 + 0.14 * max(label.count("\n") + 1 for label in labels), min(0.065 * len(legend), 0.6))
     size, left = (width, row_height * (len(labels) + 0.4)), max(map(text_width, labels)) + 2 * EDGE
-    figure, panels = canvas(heading, [""] * len(measures), (measures, ""), note, size=size, left=left, gap=0.35)
+    figure, panels = canvas(heading, [""] * len(measures), (measures, ""), note, legend, size, left, gap=0.35)
     for axes in panels:
         axes.set(yticks=[], ylim=(len(labels) - 0.3, -0.7))
         for row in range(0, len(labels), 2):

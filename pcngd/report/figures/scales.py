@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import EngFormatter, NullLocator
 
 from pcngd.report.statistics import Array
 
@@ -31,14 +31,24 @@ def log_y_axis(axes: Axes, curves: Iterable[Array]) -> None:
     log_axis(axes, "y", values.min() / 1.5, values.max() * 1.5)
 
 
-def log_axis(axes: Axes, which: Literal["x", "y"], low: float, high: float) -> None:
+def log_range(axes: Axes, which: Literal["x", "y"], values: Iterable[Array], in_bytes: bool = False) -> None:
+    """Spans all the positive values, and leaves out the others."""
+    positive = np.concatenate([one[one > 0] for one in values]).clip(1e-100, 1e100)
+    low, high = (positive.min() / 1.3, positive.max() * 1.3) if positive.size else (1, 10)
+    log_axis(axes, which, low, high, "mask")
+    if in_bytes:
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+
+
+def log_axis(axes: Axes, which: Literal["x", "y"], low: float, high: float, nonpositive: str = "clip") -> None:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for multiples in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 4, 5, 7)):
         ticks = [tick for power in powers for one in multiples if low <= (tick := one * 10.0**power) <= high]
         if len(ticks) >= 3:
             break
     ticks = ticks[:: math.ceil(len(ticks) / 6) or 1]
-    axes.set(**{f"{which}scale": "log", f"{which}lim": (low, high)})
+    (axes.set_xscale if which == "x" else axes.set_yscale)("log", nonpositive=nonpositive)
+    axes.set(**{f"{which}lim": (low, high)})
     axis = axes.xaxis if which == "x" else axes.yaxis
     axis.set_ticks(ticks, [short(tick) for tick in ticks])
     axis.set_minor_locator(NullLocator())

@@ -1,4 +1,4 @@
-"""The settings that were tried against their validation score."""
+"""The settings that were tried against the score that chose among them."""
 
 import math
 
@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from pcngd.report.figures.canvas import GREY, INK, Look, canvas
 from pcngd.report.figures.looks import nth_look
 from pcngd.report.figures.scales import short
-from pcngd.report.labels import in_words, varying
+from pcngd.report.labels import COMMON_TUNED, in_words, varying
 from pcngd.report.problems import Problem
 from pcngd.report.selection import Method
 from pcngd.report.setting import Setting
@@ -26,7 +26,8 @@ def sweep(problem: Problem) -> Figure | None:
     names = [name for name in varying(one.tuned for method in methods for one in method.settings) if name in changing]
     if not names:
         return None
-    lines = dict.fromkeys(_line(one, names) for method in methods for one in method.settings)
+    axis_first = {method: _axis_first(method, names) for method in methods}
+    lines = dict.fromkeys(_line(one, axis_first[method]) for method in methods for one in method.settings)
     looks = {line: nth_look(index) | {"marker": "."} for index, line in enumerate(lines)}
     legend = [(line, look) for line, look in looks.items() if line and len(looks) <= MOST_LEGEND_ENTRIES]
     legend.append(("chosen", BEST))
@@ -35,10 +36,11 @@ def sweep(problem: Problem) -> Figure | None:
     if any(not one.runs and not one.diverged for method in methods for one in method.settings):
         legend.append(("no finished run", UNSCORED))
     note = "At the last step: mean over the seeds that a method's settings share, ± one standard error."
-    labels = (names[0], "validation macro recall")
+    axis_names = [axis_first[method][0] for method in methods]
+    labels = (axis_names if len(set(axis_names)) > 1 else axis_names[0], problem.selection.axis)
     figure, panels = canvas(problem.name, [method.label for method in methods], labels, note, legend)
     for axes, method in zip(panels, methods, strict=True):
-        _panel(axes, method, names, looks)
+        _panel(axes, method, axis_first[method], looks)
     estimates = [method.score(one) for method in methods for one in method.candidates]
     scores = [one.mean + side * (one.error if one.count > 1 else 0) for one in estimates for side in (-1, 1)] or [0, 1]
     margin = max(0.02, (max(scores) - min(scores)) / 6)
@@ -48,9 +50,17 @@ def sweep(problem: Problem) -> Figure | None:
     return figure
 
 
+def _axis_first(method: Method, names: list[str]) -> list[str]:
+    """A setting that only some rules have is the axis of those alone, and of those where nothing before it varies."""
+    own = varying(one.tuned for one in method.settings)
+    shared = names[0] if names[0] in COMMON_TUNED else "LR"
+    axis = own[0] if own and own[0] not in COMMON_TUNED else shared
+    return [axis, *(name for name in names if name != axis and (name in own or name in COMMON_TUNED))]
+
+
 def _panel(axes: Axes, method: Method, names: list[str], looks: dict[str, Look]) -> None:
     """The values that were tried stand at even spaces: one far-off LR must not crowd the others together."""
-    values = {one: one.tuned.get(names[0], one.tuned["LR"]) for one in method.settings}  # first_lr defaults to LR
+    values = {one: one.tuned.get(names[0], one.tuned["LR"]) for one in method.settings}  # a missing rate is LR
     tried = sorted(set(values.values()))
 
     def x(setting: Setting) -> int:
