@@ -1,0 +1,48 @@
+"""Our side: the rounds of `MainBlock.py`, and the export of its weights, inputs and partition for the peers."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import CodeBlocks
+import MainBlock
+from benchmarks.clients.job import BATCH, CLIENTS, IN_A_ROUND, RATE, SEED, Job, Judge, perceptron_weights
+from pcngd.clients.partition import partition
+from pcngd.data.on_device import Decoder, Split
+from pcngd.runs.command_line import read_command_line
+from pcngd.runs.machine import set_up_machine
+
+
+def params(job: Job, data_folder: Path, rounds: int) -> dict[str, Any]:
+    head = ["1", str(Path(job.path).parent / "results"), "MNIST", "MLP:200x200", str(data_folder)]
+    rest = (
+        f"{RATE} {BATCH} 0 0 --algorithm FedAvg --clients {CLIENTS} --participation {IN_A_ROUND / CLIENTS} "
+        f"--rounds {rounds} --seed {SEED} --device cpu --wandb off"
+    )
+    return read_command_line([*head, *rest.split()], MainBlock.DEFAULTS)
+
+
+def export(job: Job, data_folder: Path) -> None:
+    settings = CodeBlocks.checked(params(job, data_folder, rounds=1))
+    machine = set_up_machine(settings)
+    model, data = CodeBlocks.net_and_data(settings, SEED, machine)
+    decoder = Decoder(data.shape, data.preprocessing, machine.device, machine.dtype, channels_last=False)
+    held = partition(data, settings)
+    arrays = perceptron_weights(model) | {"client_starts": torch.tensor([0, *map(len, held)]).cumsum(0)}
+    for name, rows in (("train", np.concatenate(held)), ("test", np.arange(len(data.splits["test"].rows)))):
+        inputs, targets = Split(data.splits[name], len(data.names), decoder).take(torch.from_numpy(rows))
+        arrays |= {f"{name}_inputs": inputs.flatten(1), f"{name}_targets": targets}
+    np.savez(job.path, **{name: tensor.numpy() for name, tensor in arrays.items()})  # type: ignore[arg-type]
+
+
+def train(job: Job, judge: Judge, data_folder: Path) -> None:
+    """Like the peers, it writes no run folder and takes no measurements of its own."""
+    bricks = CodeBlocks.Bricks(params(job, data_folder, judge.most_rounds))
+    torch.testing.assert_close(perceptron_weights(bricks.model), job.initial_weights(), rtol=0, atol=0)
+    names = list(job.initial_weights())
+    done = False
+    while not done:
+        bricks.update(bricks.direction(bricks.draw_batch()))
+        done = judge.is_done(dict(zip(names, bricks.model.state_dict().values(), strict=True)))
