@@ -42,6 +42,7 @@ class Study:
         parser = argparse.ArgumentParser(description=description)
         parser.add_argument("DataFolder", help="where the data are, or get downloaded to")
         parser.add_argument("--results", type=Path, default=Path("Results"), help="default: Results")
+        parser.add_argument("--figures", type=Path, default=Path("docs/figures"), help="default: docs/figures")
         parser.add_argument("--size", choices=["small", "full"], default="small", help="for 2 cores, or for a GPU")
         parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each on its share of the cores")
         self.options = parser.parse_args()

@@ -83,3 +83,20 @@ def unpack_shared(folder, *names):
         pytest.skip("needs the real data sets in ../shared/data")
     subprocess.run([sys.executable, script, folder, *names], check=True, capture_output=True)
     return folder
+
+
+WORKER = """
+import json, sys
+sys.path.insert(0, sys.argv[1])
+import MainBlock
+sys.exit(max(MainBlock.main(words) for words in json.loads(sys.argv[2])))
+"""
+
+
+def torchrun(tmp_path, processes, script, *words):
+    (tmp_path / "worker.py").write_text(script)
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--nnodes=1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return subprocess.run(
+        [*launcher, tmp_path / "worker.py", ROOT, *words], capture_output=True, text=True, timeout=300
+    )

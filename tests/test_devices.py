@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import naive
 import pytest
@@ -83,23 +81,6 @@ def test_processes_split_a_batch_evenly_and_share_few_classes(sizes, most_rows, 
     assert max(map(len, rows)) - min(map(len, rows)) <= 1 and len(plans[0].shared) < processes
 
 
-WORKER = """
-import json, sys
-sys.path.insert(0, sys.argv[1])
-import MainBlock
-sys.exit(max(MainBlock.main(words) for words in json.loads(sys.argv[2])))
-"""
-
-
-def torchrun(tmp_path, processes, script, *words):
-    (tmp_path / "worker.py").write_text(script)
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--nnodes=1"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return subprocess.run(
-        [*launcher, tmp_path / "worker.py", runs.ROOT, *words], capture_output=True, text=True, timeout=300
-    )
-
-
 def test_three_processes_give_the_result_of_one_under_every_rule_also_when_resumed(tmp_path):
     settings = {"classes": "0,1,2,3", "imbalance": 20, "precision": "fp64", "augment": True, "measure_every": 2}
     cases = [{"algorithm": rule, "BS": 30} for rule in runs.RULES] + [
@@ -111,7 +92,7 @@ def test_three_processes_give_the_result_of_one_under_every_rule_also_when_resum
         for number, case in enumerate(cases)
         for steps, seed in [(2, 5), (4, None)]
     ]
-    done = torchrun(tmp_path, 3, WORKER, json.dumps(calls))
+    done = runs.torchrun(tmp_path, 3, runs.WORKER, json.dumps(calls))
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Recall at step 4") == len(cases)
     for number, case in enumerate(cases):

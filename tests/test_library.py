@@ -11,7 +11,7 @@ import awkward_models as zoo
 import naive
 import pytest
 import torch
-from test_devices import torchrun
+from runs import torchrun
 from test_engine import TARGETS, in_fp64
 from torch import nn
 from torch.nn import functional as F

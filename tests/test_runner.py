@@ -46,6 +46,16 @@ def sweep(tmp_path):
     return finish
 
 
+def test_vary_runs_every_combination_of_its_lists_and_refuses_what_it_cannot_mean(sweep):
+    assert sweep("1", "1", Vary="momentum=0|0.9 --local_steps=1|*", Imbalance="none")[0] == 0
+    assert [call[13:-2] for call in sweep.calls()] == [
+        [f"--momentum={momentum}", f"--local-steps={steps}"] for momentum in ("0", "0.9") for steps in "1*"
+    ]
+    for vary in ("momentum", "momentum=|", "seed=1|2", "loss=focal loss=focal", "steps=1|2"):
+        assert sweep("1", "1", "--steps", "3", Vary=vary)[0] == 2
+    assert len(sweep.calls()) == 4
+
+
 def test_the_replica_is_the_outer_loop_and_every_word_arrives_whole(sweep):
     places = {"FolderName": "my $results *", "DataFolder": "my data"}
     status, _ = sweep("08", "9", "--classes", "a b,c", LR="0.1 0.2", BS="8", GF="-1", Seed="100", **places)

@@ -28,7 +28,8 @@ class TopK:
 
     def encode(self, vector: np.ndarray, rng: np.random.Generator) -> bytes:
         kept = kept_of(len(vector), self.fraction)
-        places = torch.from_numpy(vector).abs().topk(kept, sorted=False).indices.numpy()
+        # Ranked in fp32: in an fp64 run, rounding errors then do not decide between entries that are equal.
+        places = torch.from_numpy(vector).abs().float().topk(kept, sorted=False).indices.numpy()
         return vector[places].tobytes() + pack(places, (len(vector) - 1).bit_length())
 
     def decode(self, message: bytes, length: int, dtype: np.dtype) -> np.ndarray:

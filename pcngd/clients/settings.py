@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -74,8 +75,11 @@ class ClientSettings:
 # fmt: on
 
 
-def check_client_settings(settings: Settings) -> None:
-    given = [one.name for one in fields(ClientSettings) if getattr(settings, one.name) != one.default]
+def check_client_settings(settings: Settings, typed: Collection[str] = ()) -> None:
+    """`typed` names the options on the command line, which count even where they have their default."""
+    given = [
+        one.name for one in fields(ClientSettings) if one.name in typed or getattr(settings, one.name) != one.default
+    ]
     if settings.algorithm not in CLIENT_RULES:
         if given:
             raise BadInput(

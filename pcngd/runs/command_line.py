@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any, NoReturn
 
-from pcngd.clients.settings import ClientSettings
+from pcngd.clients.settings import ClientSettings, check_client_settings
 from pcngd.domains.settings import DomainSettings
 from pcngd.errors import BadInput, choose
 from pcngd.runs.settings import COMMON, FIELDS, POSITIONAL, Settings, check_params, spelling
@@ -50,7 +50,10 @@ def read_command_line(arguments: Sequence[str], defaults: Mapping[str, Any]) -> 
         choose(extra[0].partition("=")[0], [spelling(name) for name in FIELDS if name not in POSITIONAL], "option")
     if extra:
         parser.error(f"unexpected argument {extra[0]!r}")
-    return asdict(check_params({**defaults, **vars(given)}))
+    settings = check_params({**defaults, **vars(given)})
+    spelled = {word.partition("=")[0] for word in arguments}
+    check_client_settings(settings, [name for name in FIELDS if spelling(name) in spelled])
+    return asdict(settings)
 
 
 def command_for(settings: Settings) -> str:

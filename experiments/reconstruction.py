@@ -1,0 +1,55 @@
+"""Recovers a client's MNIST digit from the update that it causes, with and without noise."""
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+import CodeBlocks
+from benchmarks.tables import markdown
+from experiments.study import SEED, Study
+from pcngd.clients.privacy import reconstruct
+from pcngd.clients.trainer import ClientTrainer
+from pcngd.report.figures.canvas import house_style
+from pcngd.runs.machine import set_up_machine
+
+NOISES, EXAMPLES, SHOWN = (0, 0.001, 0.01, 0.1, 1), 50, 8
+
+
+def attack(data_folder: str, noise: float) -> tuple[np.ndarray, np.ndarray, float | None]:
+    """The examples, what the first layer's changes give away, and one round's ε. Each round starts afresh."""
+    params = {"Dataset": "MNIST", "DataFolder": data_folder, "Architecture": "MLP:200x200", "majority": 100, "BS": 1}
+    params |= {"algorithm": "LocalSGD", "clients": 1, "clip": 0.1, "noise": noise, "seed": SEED, "device": "cpu"}
+    settings = CodeBlocks.checked(params)
+    machine = set_up_machine(settings)
+    trainer = ClientTrainer(*CodeBlocks.net_and_data(settings, SEED, machine), settings, machine)
+    start, examples, found = trainer.weights.read(), [], []
+    for _ in range(EXAMPLES):
+        planned = trainer.draw_batch()
+        examples.append(trainer.splits["train"].take(torch.from_numpy(planned.jobs[0].rows[0]))[0].flatten())
+        trainer.update(trainer.direction(planned))
+        found.append(reconstruct(*trainer.weights.parts(trainer.weights.read() - start)[:2]))
+        trainer.weights.write(start)
+    return np.stack(examples), np.stack(found), trainer.accountant.epsilon(1) if trainer.accountant else None
+
+
+def main() -> None:
+    options = Study(__doc__).options
+    pictures, lines = {}, []
+    for noise in NOISES:
+        pictures["the example"], found, epsilon = attack(options.DataFolder, noise)
+        pictures[f"noise {noise:g}"] = found
+        likeness = np.mean([np.corrcoef(*pair)[0, 1] for pair in zip(pictures["the example"], found, strict=True)])
+        lines.append([f"{noise:g}", "∞" if epsilon is None else f"{epsilon:,.1f}", f"{likeness:.3f}"])
+    print(markdown(["--noise", "ε of one round", "correlation with the example"], lines))
+    with house_style():
+        figure = Figure((5, 3.3), layout="constrained")
+        for axes, (label, rows) in zip(figure.subplots(len(pictures)), pictures.items(), strict=True):
+            digits = [(row - row.min()).reshape(28, 28) / np.ptp(row) for row in rows[:SHOWN]]
+            axes.imshow(np.hstack(digits), cmap="gray_r")
+            axes.set(xticks=[], yticks=[])
+            axes.set_ylabel(label, rotation=0, ha="right", va="center")
+        figure.savefig(options.figures / "clients-reconstruction.png")
+
+
+if __name__ == "__main__":
+    main()
