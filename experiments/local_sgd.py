@@ -81,7 +81,7 @@ def main() -> None:
             # A lone client's path does not depend on H, but is only looked at every H steps.
             cell = params | {"clients": clients, "local_steps": gap if clients > 1 else 16}
             likely = rates.get((clients, gap // 4), rates.get((clients // 4, 1), 2**-4) * 2)
-            nearby = sorted(RATES, key=lambda rate: abs(np.log(rate / likely)))[:7]  # noqa: B023
+            nearby = sorted(RATES, key=lambda rate: abs(np.log(rate / likely)))[:7]
             rates[clients, gap] = rate = race.best_rate(cell, nearby, "near", MOST_STEPS)
             # Not the replica that chose the rate: its luck would count.
             runs = [race.run(cell | {"LR": rate}, replica, "near", MOST_STEPS) for replica in range(2, 7)]
