@@ -13,9 +13,18 @@ from pcngd.rules import RULES
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def drawn(folder, name):
+def drawn(folder, name, **options):
     with house_style():
-        return FIGURES[name].draw(load(folder).problems[0])
+        return FIGURES[name].draw(load(folder, **options).problems[0])
+
+
+def overlapping(figure):
+    """The boxes of the parts that stick out of the figure, or lie on another."""
+    with house_style():
+        renderer = FigureCanvasAgg(figure).get_renderer()
+        boxes = [part.get_tightbbox(renderer) for part in (*figure.axes, *figure.legends, *figure.texts)]
+    inside = figure.bbox.contains
+    return [box for box in boxes if not (inside(*box.min) and inside(*box.max)) or box.count_overlaps(boxes) > 1]
 
 
 def setting_all(**values):
@@ -82,9 +91,4 @@ def test_twenty_long_labels_stay_inside_the_figure_and_off_the_panels(tmp_path, 
     options = [{}, {"loss": "effective-number", "momentum": 0.9}, {"schedule": "cosine", "augment": "crop+flip"}]
     for index in range(20):
         write_run(tmp_path, algorithm=list(RULES)[index % 7], names=["a long class name", "b"], **options[index // 7])
-    with house_style():
-        figure = drawn(tmp_path, name)
-        renderer = FigureCanvasAgg(figure).get_renderer()
-        boxes = [part.get_tightbbox(renderer) for part in (*figure.axes, *figure.legends, *figure.texts)]
-    assert all(figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max) for box in boxes)
-    assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(boxes)
+    assert not overlapping(drawn(tmp_path, name))

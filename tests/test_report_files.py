@@ -138,6 +138,18 @@ def test_csv_files_hold_scipys_means_errors_and_intervals(tmp_path):
     assert (float(pair["low"]), float(pair["high"])) == pytest.approx(tuple(expected))
 
 
+def test_a_mean_over_only_some_replicas_says_so(tmp_path, capsys):
+    for rate in (0.1, 0.2):
+        for replica, auc in enumerate([0.6, None, 0.8]):
+            last_row_with("test/macro_roc_auc", auc)(write_run(tmp_path, replica, LR=rate))
+    report(tmp_path, "--figures", "none")
+    rows = table(tmp_path, "summary.csv")
+    assert [(row["replicas"], row["macro_roc_auc"]) for row in rows] == [("3", "0.7")] * 2
+    for text in (*(row["cautions"] for row in rows), capsys.readouterr().err):
+        assert "test/macro_roc_auc is over only 2 of 3 replicas" in text
+    assert "70.0 ± 10.0 (2 of 3)" in (tmp_path / "report/index.html").read_text(encoding="utf-8")
+
+
 def test_no_csv_cell_is_a_formula_and_class_names_survive(tmp_path):
     names = ["007", 'a,"b"\nc', "猫", "=1+1"]
     write_run(tmp_path / "=SUM(A1)", names=names)
@@ -168,6 +180,24 @@ def test_beyond_a_limit_problems_get_their_overview_only(tmp_path, monkeypatch, 
     report(tmp_path)
     assert [path.name for path in tmp_path.rglob("*.pdf")] == ["overview.pdf"] * 2
     assert "--figures all" in capsys.readouterr().err
+
+
+def test_report_of_real_runs_on_clients_and_on_domains_agrees_with_their_own_measures(tmp_path):
+    import MainBlock
+
+    inputs, places = np.random.default_rng(0).normal(size=(240, 3)), np.arange(240)
+    arrays = {"x": inputs, "y": (inputs[:, 0] > 0).astype(int), "domain": np.array(list("abc"))[places % 3]}
+    np.savez(tmp_path / "d.npz", **{f"{key}_{split}": arrays[key] for key in arrays for split in ("train", "test")})
+    runs = {
+        "--algorithm LocalSGD --clients 3 --local-steps 2": ("bytes_up", "comm/bytes_up"),
+        "--algorithm IRM --train-domains a,b": ("worst_domain_accuracy", "test/domain_accuracy"),
+    }
+    for options, (column, key) in runs.items():
+        folder, rest = tmp_path / column, f"0.1 8 0 0 --steps 4 --measurements 1 --seed 1 --wandb off {options}"
+        assert MainBlock.main(["1", str(folder), "Arrays", "Linear", str(tmp_path / "d.npz"), *rest.split()]) == 0
+        report(folder, "--figures", "none")
+        last = json.loads(next(folder.rglob("metrics.jsonl")).read_text().splitlines()[-1])
+        assert float(table(folder, "summary.csv")[0][column]) == pytest.approx(np.min(last[key]))
 
 
 def test_report_of_a_real_run_agrees_with_the_runs_own_measures_and_loads_no_torch(tmp_path):

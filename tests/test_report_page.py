@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from synthetic_runs import write_run
+from synthetic_runs import write_client_run, write_domain_run, write_run, write_shift
 
 from pcngd.__main__ import main
 from pcngd.report.figures import CLASS_FIGURES
@@ -89,3 +89,27 @@ def test_tables_give_the_means_and_the_paired_interval(page):
 def test_page_fits_a_phone(page):
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_clients_and_domains_get_their_tables_and_their_names_stay_text(browser, tmp_path):
+    write_client_run(tmp_path, client_names=NAMES, local_steps=5, clip=1, noise=2)
+    write_domain_run(tmp_path, accuracies=dict(zip(NAMES, (0.3, 0.6), strict=True)))
+    write_shift(tmp_path, ["photo", "art"], NAMES[1:], 0.5, 0.1)
+    assert main(["report", str(tmp_path), "--jobs", "1", "--figures", "none"]) == 0
+    page = browser.new_context(offline=True, viewport={"width": 390, "height": 800}).new_page()
+    page.goto((tmp_path / "report/index.html").as_uri())
+    page.click("summary:text('Clients')")
+    costs = dict(zip(*(page.locator(f".costs {cell}").all_inner_texts() for cell in ("th", "td")), strict=True))
+    assert [costs[name] for name in ("rounds to τ", "bytes to τ", "bytes up", "ε")] == [
+        "100",
+        "400.0 kB",
+        "200.0 kB",
+        "5",
+    ]
+    assert page.locator(".clients td.text").all_inner_texts() == NAMES
+    assert page.locator(".domains tbody tr").last.locator("td").all_inner_texts() == ["#3", NAMES[1], "test", "60.0"]
+    assert page.locator(".shifts tbody tr").last.locator("td").all_inner_texts()[1:] == [
+        *("0.50 [0.48, 0.53]", "0.10 [0.08, 0.13]", "60.0")
+    ]
+    assert page.inner_text("pre").startswith("python -m pcngd shift PACS Data --train-domains photo,art")
+    assert (page.locator("script").count(), page.evaluate("document.documentElement.scrollWidth")) == (0, 390)

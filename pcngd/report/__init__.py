@@ -1,11 +1,11 @@
 """From run folders to tables and figures. It needs no torch. See docs/report.md."""
 
-from pcngd.report.across import across
+from pcngd.report.comparisons import across
 from pcngd.report.problems import Problem, Sweep, load
 from pcngd.report.selection import Method
 from pcngd.report.setting import Setting
 from pcngd.report.shifts import ShiftStudy
-from pcngd.report.speedups import Speedup, speedups
+from pcngd.report.speedup import Speedup, speedups
 from pcngd.report.statistics import Estimate, band, estimate, paired
 
 __all__ = [

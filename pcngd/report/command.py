@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from pcngd.errors import Interrupted, notice, say
-from pcngd.report.across import Across, across
 from pcngd.report.cautions import cautions
+from pcngd.report.comparisons import Across, across
 from pcngd.report.labels import counted
 from pcngd.report.problems import Sweep, load
 from pcngd.runs import checks

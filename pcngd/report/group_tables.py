@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pcngd.report.problems import Sweep
 from pcngd.report.shift_files import SHIFTS
 from pcngd.report.shifts import ShiftStudy
-from pcngd.report.speedups import Speedup
+from pcngd.report.speedup import Speedup
 from pcngd.report.statistics import band
 
 Cell = str | float | None
@@ -19,12 +19,20 @@ def as_text(noun: str, name: str) -> str:
 
 
 def client_rows(sweep: Sweep) -> Rows:
-    yield ["problem", "method", "number", "name", "training_examples", "accuracy", "accuracy_se"]
+    measures = ("accuracy", "test_accuracy")
+    yield [
+        "problem",
+        "method",
+        "number",
+        "name",
+        "training_examples",
+        *(one + se for one in measures for se in ("", "_se")),
+    ]
     for problem in (problem for problem in sweep.problems if problem.clients):
         names, sizes = [as_text("client", name) for name in problem.clients], problem.holdings.sum(1).astype(int)
         for method in problem.methods:
-            columns = [one.tolist() for one in (sizes, *band(method.best.by_client("accuracy")))]
-            for number, cells in enumerate(zip(names, *columns, strict=True)):
+            columns = [part.tolist() for measure in measures for part in band(method.best.by_client(measure))]
+            for number, cells in enumerate(zip(names, sizes.tolist(), *columns, strict=True)):
                 yield [problem.name, method.name, number, *cells]
 
 

@@ -39,7 +39,8 @@ def problem_key(config: Config) -> tuple[object, ...]:
 
 def problem_name(config: Config, with_clients: bool = True, with_domains: bool = True) -> str:
     source = [] if config["Dataset"] in BUILT_IN else [PurePath(config["DataFolder"]).name]
-    data = {name: value for name, value in data_options(config).items() if name not in DOMAIN_MAKERS}
+    of_split = DOMAIN_MAKERS if "test_domain_names" in config else set()
+    data = {name: value for name, value in data_options(config).items() if name not in of_split}
     words = [config["Dataset"], *source, *in_words(data)]
     if with_domains and "test_domain_names" in config:
         words.append(split_name(config, config["test_domain_names"]))

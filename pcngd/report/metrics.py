@@ -53,7 +53,7 @@ DOMAIN_COLUMNS = {
     **{f"{split}/domain_accuracy": Column(TRAIN_DOMAINS, SHARE) for split in ("train", "valid")},
 }
 # Only the last measurement's are shown, and with many clients they are nearly all of a line.
-CLIENT_LISTS = re.compile(rb'"clients/(?:accuracy|recall)": \[[][0-9.e+\- nul,]*\]')
+CLIENT_LISTS = re.compile(rb'"clients/(?:accuracy|test_accuracy|recall)": \[[][0-9.e+\- nul,]*\]')
 MATRIX_START = re.compile(rb'/(?:cosine|confusion)": (?=\[\[)')
 NUMBERS = b"0123456789.e+- nul"
 
@@ -67,7 +67,7 @@ class Metrics:
     steps: tuple[int, ...]
     curves: dict[str, Array]  # by step, then by class or domain where the measure has them
     confusion: Array  # on the test split, at the last step
-    by_client: dict[str, Array]  # `accuracy`, and `recall` by class, at the last step
+    by_client: dict[str, Array]  # `accuracy`, `test_accuracy`, and `recall` by class, at the last step
 
 
 def read_metrics(folder: Path, sizes: Sizes) -> Metrics:
@@ -84,10 +84,9 @@ def read_metrics(folder: Path, sizes: Sizes) -> Metrics:
     confusion = _matrix(last, CONFUSION, sizes[CLASSES], sizes, NOT_NEGATIVE)
     by_client = {}
     if CLIENTS in sizes:
-        by_client = {
-            "accuracy": _array("clients/accuracy", [last.get("clients/accuracy")], Column(CLIENTS, SHARE), sizes)[0],
-            "recall": _matrix(last, "clients/recall", sizes[CLIENTS], sizes, SHARE),
-        }
+        by_client["recall"] = _matrix(last, "clients/recall", sizes[CLIENTS], sizes, SHARE)
+        for name in ("accuracy", "test_accuracy"):
+            (by_client[name],) = _array(f"clients/{name}", [last.get(f"clients/{name}")], Column(CLIENTS, SHARE), sizes)
     return Metrics(tuple(row["step"] for row in rows), curves, confusion, by_client)
 
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import jinja2
 from matplotlib.ticker import EngFormatter
 
-from pcngd.report.across import Across
 from pcngd.report.cautions import cautions
+from pcngd.report.comparisons import Across
 from pcngd.report.figures import FIGURES, figures_of
 from pcngd.report.figures.canvas import STYLE
 from pcngd.report.labels import counted

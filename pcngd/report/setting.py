@@ -70,7 +70,7 @@ class Setting:
         return np.array([run.metrics.curves[key][np.searchsorted(run.metrics.steps, self.steps)] for run in self.runs])
 
     def by_client(self, measure: str) -> Array:
-        """The final `accuracy` or `recall` by replica, by client and, for recall, by class."""
+        """The final `accuracy`, `test_accuracy` or `recall` by replica, by client and, for recall, by class."""
         return np.array([run.metrics.by_client[measure] for run in self.runs])
 
     def by_domain(self) -> Array:

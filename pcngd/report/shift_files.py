@@ -4,7 +4,7 @@ import shlex
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, TypeGuard
+from typing import Any
 
 from pcngd.data import BUILT_IN
 from pcngd.report import labels
@@ -24,6 +24,7 @@ DEPTH_OF_A_SETTING = 3
 class Shift:
     path: Path
     split: dict[str, Any]  # the keys of KINDS
+    features: str | None  # the frozen network that saw the images, if one did
     values: dict[str, float]  # by the names in SHIFTS
     intervals: dict[str, tuple[float, float]]
 
@@ -31,12 +32,16 @@ class Shift:
         """It has the problem's data and training domains, and some or all of its test domains."""
         config, split = problem.config, self.split
         names = {PurePath(config[key]).name for key in ("DataFolder", "data_path") if isinstance(config.get(key), str)}
+        sides = split["train_domains"], split["test_domains"]
+        # --blue gives each domain an intensity by its place in the lists.
+        if labels.DOMAIN_MAKERS & set(split["data_options"]) and sides != (problem.train_domains, problem.test_domains):
+            return False
         return bool(
             split["Dataset"] == config["Dataset"]
             and (config["Dataset"] in BUILT_IN or split["data_name"] in names)
-            and split["data_options"] == _options(problem)
-            and Counter(split["train_domains"]) == Counter(problem.train_domains)
-            and Counter(split["test_domains"]) <= Counter(problem.test_domains)
+            and split["data_options"] == labels.data_options(config)
+            and Counter(sides[0]) == Counter(problem.train_domains)
+            and Counter(sides[1]) <= Counter(problem.test_domains)
         )
 
 
@@ -54,21 +59,17 @@ def home(sweep: Sweep, problem: Problem) -> Path:
     return sweep.folder.joinpath(*below[:-DEPTH_OF_A_SETTING])
 
 
-def command_for_shift(sweep: Sweep, problem: Problem) -> str:
+def command_for_shift(sweep: Sweep, problem: Problem, features: str | None) -> str:
     config = problem.config
     lists = {name: config[name] or ",".join(getattr(problem, name)) for name in ("train_domains", "test_domains")}
     words = ["python", "-m", "pcngd", "shift", config["Dataset"], config.get("data_path") or config["DataFolder"]]
-    for name, value in (lists | _options(problem) | {"save": home(sweep, problem)}).items():
+    options = lists | labels.data_options(config) | ({"features": features} if features else {})
+    for name, value in (options | {"save": home(sweep, problem)}).items():
         if str(value).startswith("-"):
             words.append(f"{option(name)}={value}")
         else:
             words += [option(name)] if value is True else [option(name), str(value)]
     return shlex.join(words)
-
-
-def _options(problem: Problem) -> dict[str, object]:
-    """How the training set is dealt to clients does not change the shift."""
-    return {name: value for name, value in labels.data_options(problem.config).items() if name != "partition"}
 
 
 def _read(path: Path) -> Shift | LeftOut:
@@ -82,7 +83,8 @@ def _read(path: Path) -> Shift | LeftOut:
     if wrong := next((key for key, value in content.items() if not _fits(key, value)), None):
         return LeftOut(path, DAMAGED, f"its {wrong} has the wrong type or an impossible value")
     intervals = {name: (content[f"{name}_interval"][0], content[f"{name}_interval"][1]) for name in SHIFTS}
-    return Shift(path, {key: content[key] for key in KINDS}, {name: content[name] for name in SHIFTS}, intervals)
+    split, values = {key: content[key] for key in KINDS}, {name: content[name] for name in SHIFTS}
+    return Shift(path, split, content.get("features"), values, intervals)
 
 
 def _fits(key: str, value: Any) -> bool:
@@ -92,9 +94,9 @@ def _fits(key: str, value: Any) -> bool:
         return isinstance(value, list) and len(value) == 2 and all(map(_is_shift, value)) and value[0] <= value[1]
     if KINDS.get(key) is list:
         return isinstance(value, list) and set(map(type, value)) == {str}
-    return isinstance(value, KINDS.get(key, object))
+    return isinstance(value, str | None if key == "features" else KINDS.get(key, object))
 
 
-def _is_shift(value: object) -> TypeGuard[float]:
+def _is_shift(value: object) -> bool:
     """Both shifts lie from 0 to 1; an estimate or its interval may stray outside."""
     return isinstance(value, int | float) and not isinstance(value, bool) and -1 <= value <= 2

@@ -1,5 +1,6 @@
 """Sets each split's accuracy beside the shift between its training and its test domains."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from pcngd.report.runs import LeftOut
 from pcngd.report.selection import Method
 from pcngd.report.shift_files import Shift, command_for_shift, read_shifts
 from pcngd.report.statistics import Estimate, estimate, mean_of_known
+from pcngd.runs.settings import is_pretrained
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,7 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class ShiftStudy:
-    """The splits of one data set, with one network."""
+    """The splits of one data set, with one network and one way to measure their shift."""
 
     name: str
     slug: str
@@ -60,27 +62,35 @@ class ShiftStudy:
 def shift_studies(sweep: Sweep) -> tuple[list[ShiftStudy], list[LeftOut]]:
     """Also the shift files that are in none: damaged, or about no problem."""
     shifts, left_out = read_shifts(sweep)
-    by_name: dict[str, list[Split]] = {}
-    used = set()
-    for problem in sweep.problems:
-        if not problem.test_domains:
-            continue
-        own = [shift for shift in shifts if shift.is_about(problem)]
-        used |= {shift.path for shift in own}
-        name = labels.problem_name(problem.config, with_domains=False) + problem.selection.warning
-        splits = by_name.setdefault(name, [])
-        if not any(len(shift.split["test_domains"]) == len(problem.test_domains) for shift in own):
-            splits.append(
-                Split(problem, problem.test_domains, problem.methods, None, command_for_shift(sweep, problem))
-            )
-        splits += [Split(problem, shift.split["test_domains"], problem.methods, shift, "") for shift in own]
+    about = {one: [shift for shift in shifts if shift.is_about(one)] for one in sweep.problems if one.test_domains}
+    families: dict[str, list[Problem]] = {}
+    for problem in about:
+        families.setdefault(labels.problem_name(problem.config, with_domains=False), []).append(problem)
+    found = {}
+    for name, problems in families.items():
+        network = problems[0].config["Architecture"]
+        # Shifts between pixels and between a network's features are different measures, and share no axis.
+        kinds = dict.fromkeys(shift.features for problem in problems for shift in about[problem])
+        for features in kinds or [network if is_pretrained(network) else None]:
+            splits = [split for problem in problems for split in _splits(sweep, problem, about[problem], features)]
+            if splits := _each_once(splits):
+                found[name + (f", shift in the features of {features}" if features else "")] = splits
+    slugs = labels.distinct([labels.slug(f"shifts {name}") for name in found])
+    studies = [
+        ShiftStudy(name + splits[0].problem.selection.warning, slug, splits)
+        for slug, (name, splits) in zip(slugs, found.items(), strict=True)
+    ]
+    used = {shift.path for own in about.values() for shift in own}
     cause = "no run has its data, data options, training domains and test domains"
-    left_out += [LeftOut(shift.path, "unused", cause) for shift in shifts if shift.path not in used]
-    # By the first problem's own name, so that the oracle's figures replace the others'.
-    plain = [labels.problem_name(splits[0].problem.config, with_domains=False) for splits in by_name.values()]
-    slugs = labels.distinct([labels.slug(f"shifts {name}") for name in plain])
-    studies = [ShiftStudy(name, slug, _each_once(by_name[name])) for name, slug in zip(by_name, slugs, strict=True)]
-    return [study for study in studies if study.splits], left_out
+    return studies, left_out + [LeftOut(shift.path, "unused", cause) for shift in shifts if shift.path not in used]
+
+
+def _splits(sweep: Sweep, problem: Problem, shifts: list[Shift], features: str | None) -> Iterator[Split]:
+    own = [shift for shift in shifts if shift.features == features]
+    if not any(len(shift.split["test_domains"]) == len(problem.test_domains) for shift in own):
+        yield Split(problem, problem.test_domains, problem.methods, None, command_for_shift(sweep, problem, features))
+    for shift in own:
+        yield Split(problem, shift.split["test_domains"], problem.methods, shift, "")
 
 
 def _each_once(splits: list[Split]) -> list[Split]:

@@ -6,8 +6,8 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 
-from pcngd.report.across import Across
 from pcngd.report.cautions import method_cautions, partly_measured, unequal_budgets
+from pcngd.report.comparisons import Across
 from pcngd.report.group_tables import Cell, Rows, as_text, client_rows, domain_rows, shift_rows, speedup_rows
 from pcngd.report.labels import COMMON_TUNED, TUNED
 from pcngd.report.pairs import all_pairs, compared

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from pcngd.errors import BadInput
-from pcngd.report.across import Across
+from pcngd.report.comparisons import Across
 from pcngd.report.figures import FIGURES, FORMATS, Subject, figures_of, render
 from pcngd.report.page import page
 from pcngd.report.parallel import map_in_processes

@@ -14,7 +14,7 @@ from pcngd.report.figures import clients, communication, confusion, curves, doma
 from pcngd.report.figures.canvas import house_style
 from pcngd.report.problems import Problem
 from pcngd.report.shifts import ShiftStudy
-from pcngd.report.speedups import Speedup
+from pcngd.report.speedup import Speedup
 
 Subject = Problem | Speedup | ShiftStudy
 # Without a date, the same runs give the same bytes.

@@ -33,7 +33,7 @@ def drift(problem: Problem) -> Figure | None:
     still = [method.label for method, values in drifts.items() if not (values > 0).any()]
     if len(still) == len(drifts):
         return None
-    note = f"No drift above zero: {'; '.join(still)}." if still else ""
+    note = f"No drift: {'; '.join(still)}." if still else ""
     figure, (axes,) = method_canvas(problem, [""], ("round", "drift"), note, size=(5.2, 2.7))
     log_range(axes, "y", drifts.values())
     against_rounds(axes, problem, "clients/drift")

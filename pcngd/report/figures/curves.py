@@ -114,6 +114,8 @@ def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look,
     """Draws the mean of `values`, by replica and step, with its standard error. Returns the mean."""
     mean, error = band(values)
     error[np.isinf(error)] = np.nan
+    if axes.get_yscale() == "log":  # zero has no place on it
+        mean[mean <= 0], error[mean <= error] = np.nan, np.nan
     known = np.pad(~np.isnan(mean), 1)
     lone = np.flatnonzero(known[1:-1] & ~known[:-2] & ~known[2:]).tolist()  # a line would not show these
     axes.plot(x, mean, marker="." if lone else "", markevery=lone, **look)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import GREY, Look, canvas
 from pcngd.report.figures.scales import log_axis, log_range, short
-from pcngd.report.speedups import Point, Speedup
+from pcngd.report.speedup import Point, Speedup
 
 LINEAR: Look = {"color": GREY, "linewidth": 0.9, "linestyle": "--"}
 MISSED: Look = {"marker": "x", "linestyle": "", "markeredgewidth": 1.5}
@@ -35,7 +35,7 @@ def speedup(study: Speedup) -> Figure | None:
         legend.append(("not reached", MISSED | {"color": GREY}))
     base = study.base
     note = (
-        f"Steps to {study.goal} at K = {base.clients:,} and H = {base.local_steps:,}, which are {base.steps:,.0f}, "
+        f"Steps to {study.goal} at K = {base.clients:,} and H = {base.local_steps:,}, which are {base.steps:,.12g}, "
         "divided by each point's. Each is at its fastest setting, and as fine as its measurements."
     )
     figure, panels = canvas(study.name, [""] * len(varied), ([LABELS[one] for one in varied], "speed-up"), note, legend)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pcngd.report.problems import Sweep
 from pcngd.report.runs import LeftOut
 from pcngd.report.shifts import ShiftStudy, shift_studies
-from pcngd.report.speedups import Speedup, speedups
+from pcngd.report.speedup import Speedup, speedups
 
 
 @dataclass(frozen=True)
