@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special
 
-from pcngd.shift.learners import Opinion, discriminant, held_out, mixtures, ranked_columns, tree
+from pcngd.shift.learners import Opinion, discriminant, held_out, mixtures, ranked_columns, table, tree
 from pcngd.shift.network import perceptron
 from pcngd.shift.sample import Sample, effective_size
 
-# The held-out log-likelihood that a difference between the sides must gain in order to count: three standard errors.
-EVIDENCE = 4.5
+# The held-out log-likelihood that a difference between the sides must gain in order to count. Chance seldom gives 5.
+EVIDENCE = 6.0
+ALONE = np.log(10_000)  # the log odds beyond which one side counts as alone
 SLIP = 1e-3  # the chance granted to any outcome, so that one stray example cannot flatten all odds
 LARGEST_FACTOR = 4.0  # where the sides separate, the best factor is infinite
 
@@ -23,11 +24,13 @@ class Blend:
 
 
 def blended(sample: Sample, random: np.random.Generator) -> Blend:
-    opinions = _opinions(sample, random)
+    opinions, counted = _opinions(sample, random)
     odds = np.stack([opinion.side for opinion in opinions])
     factors, loss = _fit(np.stack([np.zeros_like(odds), odds], axis=1), sample.sides, sample.weights)
     sides_differ = (np.log(2) - loss) * effective_size(sample.weights) > EVIDENCE
     log_odds = factors @ odds * sides_differ
+    for opinion in counted:  # a count needs no calibration
+        log_odds = np.where(np.abs(opinion.side) > ALONE, opinion.side, log_odds)
 
     # The classes matter only where the other side has mass too.
     overlap = sample.weights * special.expit(-sample.signs * log_odds).clip(min=1e-9)
@@ -43,14 +46,17 @@ def blended(sample: Sample, random: np.random.Generator) -> Blend:
     return Blend(log_odds, conditionals.transpose(2, 0, 1), bool(labels_differ))
 
 
-def _opinions(sample: Sample, random: np.random.Generator) -> list[Opinion]:
+def _opinions(sample: Sample, random: np.random.Generator) -> tuple[list[Opinion], list[Opinion]]:
+    """All of them, and those among them that are counts of discrete values."""
     few, many = ranked_columns(sample)
-    opinions = [held_out(discriminant, sample, many), perceptron(sample, many, random)]
     columns = sample.features.shape[1]
-    opinions += [held_out(learner, sample, many if columns <= 4 else few) for learner in (tree, mixtures)]
-    if 0 < max(map(len, few)) <= columns / 2:  # irrelevant columns blur the first perceptron
+    counted = [held_out(table, sample, many)]
+    opinions = [held_out(learner, sample, many if columns <= 4 else few) for learner in (tree, mixtures)]
+    opinions += [held_out(discriminant, sample, many), perceptron(sample, many, random)]
+    if 0 < max(map(len, few)) <= columns / 2:  # irrelevant columns blur those that see them
         opinions.append(perceptron(sample, few, random))
-    return opinions
+        counted.append(held_out(table, sample, few))
+    return opinions + counted, counted
 
 
 def _fit(logits: np.ndarray, outcomes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:

@@ -61,8 +61,8 @@ def _used(side: Side, shared: np.ndarray, most: int, seed: int) -> Side:
 def _read(sample: Sample, random: np.random.Generator) -> tuple[Reading, np.ndarray]:
     blend = blended(sample, random)
     readings = Readings(sample, blend)
-    diversity, correlation = np.clip(readings.shifts(sample.weights), 0, 1).tolist()
-    correlation *= blend.labels_differ
+    diversity, measured = np.clip(readings.shifts(sample.weights), 0, 1).tolist()
+    correlation = measured if blend.labels_differ else 0.0
     # A Bayesian bootstrap: unlike drawing with replacement, it never empties a small class.
     redrawn = (sample.weights * random.standard_exponential(len(sample.weights)) for _ in range(RESAMPLES))
     resampled = np.array([readings.shifts(sample.balanced(weights)) for weights in redrawn])
@@ -74,7 +74,7 @@ def _read(sample: Sample, random: np.random.Generator) -> tuple[Reading, np.ndar
         diversity,
         correlation,
         _interval(min(low, diversity - unseen), max(high, diversity + unseen)),
-        _interval(correlation - max(reach, unseen), correlation + max(reach, unseen)),
+        _interval(correlation - max(reach, unseen), measured + max(reach, unseen)),
     )
     return reading, _histogram(readings)
 

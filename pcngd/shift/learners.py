@@ -16,7 +16,8 @@ FEW_COLUMNS, MANY_COLUMNS = 12, 1024  # the most that a tree is given, and that 
 FALSE_COLUMNS = 0.05  # the expected number of irrelevant columns that pass for telling
 SPLIT_COST = 6.0  # the log-likelihood that a split must gain, besides 1 for each cell
 MOST_LEAVES = 128
-MOST_COMPONENTS, EXAMPLES_A_COMPONENT = 4, 400
+GLANCE = 2000  # the examples that show whether rows repeat
+MOST_COMPONENTS, EXAMPLES_A_COMPONENT = 4, 250
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def mixtures(sample: Sample, known: np.ndarray, judged: np.ndarray, columns: np.
         count = min(len(rows), MOST_COMPONENTS * EXAMPLES_A_COMPONENT)
         drawn = random.choice(rows, count, p=sample.weights[rows] / sample.weights[rows].sum())
         components = min(MOST_COMPONENTS, 1 + count // 100)
-        mixture = GaussianMixture(components, tol=0.01, reg_covar=1e-3, max_iter=20, random_state=0)
+        mixture = GaussianMixture(components, tol=0.03, reg_covar=1e-3, max_iter=8, random_state=0)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # a poor fit gets no say
             densities.append(mixture.fit(features[drawn]).score_samples(features[judged]))
     odds = (densities[1] - densities[0]).clip(-100, 100)
@@ -92,22 +93,46 @@ def mixtures(sample: Sample, known: np.ndarray, judged: np.ndarray, columns: np.
 
 
 def tree(sample: Sample, known: np.ndarray, judged: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """It finds sharp edges and discrete values, which smooth classifiers blur."""
+    """It finds sharp edges, which smooth classifiers blur."""
     features, cells, weights = sample.features[:, columns], sample.cells[known], sample.weights[known]
-    size = effective_size(weights)
     fitted = DecisionTreeClassifier(
         criterion="entropy",
         min_samples_leaf=5,
         max_leaf_nodes=MOST_LEAVES,
-        min_impurity_decrease=(SPLIT_COST + 2 * sample.classes) / size / np.log(2),
+        min_impurity_decrease=(SPLIT_COST + 2 * sample.classes) / effective_size(weights) / np.log(2),
         random_state=0,
     ).fit(features[known], cells, sample_weight=weights)
-    leaves = fitted.apply(features)
-    counts = np.zeros((leaves.max() + 1, 2, sample.classes))
-    np.add.at(counts, (leaves[known], sample.sides[known], sample.labels[known]), weights * size / weights.sum())
-    # A side's classes lean on the leaf's. The sides get hardly any prior, so that a pure leaf reads as one side's.
+    counts = _counts(sample, known, leaves := fitted.apply(features))
+    return _logits(counts, prior=1 / (1 + counts.sum((1, 2))))[leaves[judged]]
+
+
+def table(sample: Sample, known: np.ndarray, judged: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Counts of each distinct row, where rows repeat enough. It has no opinion on continuous features."""
+    glance = sample.features[:GLANCE, columns]
+    if len(np.unique(_hashes(glance))) > len(glance) / 2:
+        return np.zeros((judged.sum(), 2 * sample.classes))
+    values = np.unique(_hashes(sample.features[:, columns]), return_inverse=True)[1]
+    counts = _counts(sample, known, values)
+    # A value has no thin tail: seen 14 times, and on one side only, it is that side's alone.
+    prior = np.where(counts.sum(2).all(1), 0.5, np.exp(-counts.sum((1, 2)).clip(max=200) / 2))
+    return _logits(counts, prior)[values[judged]]
+
+
+def _hashes(rows: np.ndarray) -> np.ndarray:
+    factors = np.random.default_rng(0).integers(2**62, size=rows.shape[1])
+    return np.ascontiguousarray(rows).view(np.int32) @ factors
+
+
+def _counts(sample: Sample, known: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """By part, side and class. They sum to the effective number of examples."""
+    counts, weights = np.zeros((parts.max() + 1, 2, sample.classes)), sample.weights[known]
+    np.add.at(counts, (parts[known], sample.sides[known], sample.labels[known]), weights)
+    return counts * effective_size(weights) / weights.sum()
+
+
+def _logits(counts: np.ndarray, prior: np.ndarray) -> np.ndarray:
+    """`prior` is added to the count of each side of a part. A side's classes lean on those of the whole part."""
     pooled = counts.sum(1, keepdims=True) + 0.5
     labels = counts + 2 * pooled / pooled.sum(2, keepdims=True)
-    sides = counts.sum(2, keepdims=True)
-    sides += 1 / (1 + sides.sum(1, keepdims=True))
-    return np.log(sides * labels / labels.sum(2, keepdims=True)).reshape(len(counts), -1)[leaves[judged]]
+    sides = counts.sum(2, keepdims=True) + prior[:, None, None]
+    return np.log(sides * labels / labels.sum(2, keepdims=True)).reshape(len(counts), -1)

@@ -1,18 +1,21 @@
 """A small perceptron that predicts the side, and the class on either side. All folds train at once."""
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.optim.adam import adam
 
 from pcngd.shift.learners import Opinion
 from pcngd.shift.sample import FOLDS, Sample
 
-WIDTHS, BATCH, RATE = (64, 32), 128, 0.08
-STEPS_IN_A_ROUND, MOST_ROUNDS, PATIENCE = 25, 32, 4
-LEAST_GAIN = 2e-4  # in held-out loss, for a round to count as progress
+WIDTHS, BATCH = (64, 32), 128
+STEPS_IN_A_ROUND, MOST_ROUNDS, PATIENCE = 25, 24, 3
+LEAST_GAIN = 7e-4  # in held-out loss, for a round to count as progress
+ADAM: dict[str, Any] = {"lr": 0.08, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
 MEMORY = 0.95  # of the running mean of the weights, which is what judges
 
 
@@ -28,25 +31,26 @@ def perceptron(sample: Sample, columns: list[np.ndarray], random: np.random.Gene
     gates = _tensor(np.stack([np.isin(used, own) / np.sqrt(max(1, len(own))) for own in columns]))[:, None]
     layers = _initial([len(used), *WIDTHS, 1 + 2 * sample.classes], random)
     averaged = [layer.detach().clone() for layer in layers]
-    optimizer = torch.optim.Adam(layers, lr=RATE, betas=(0.9, 0.99), fused=True)
+    # Adam as a function: its class imports torch's compiler, which takes longer than most estimates.
+    first, second = ([torch.zeros_like(layer) for layer in layers] for _ in range(2))
+    steps = [_tensor(np.zeros(())) for _ in layers]
 
     judged = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
     judged_features = [features[rows][None] * gates[fold] for fold, rows in enumerate(judged)]
     places = np.argsort(np.concatenate(judged))
-    chances = [np.where(sample.folds == fold, 0, sample.weights) for fold in range(FOLDS)]
-    draws = (MOST_ROUNDS, STEPS_IN_A_ROUND, BATCH)
-    batches = np.stack([random.choice(len(places), draws, p=chance / chance.sum()) for chance in chances], axis=2)
+    known = [sample.weights * (sample.folds != fold) for fold in range(FOLDS)]
 
     lowest, best, stale = [np.inf, np.inf], [torch.empty(0), torch.empty(0)], 0
-    for batches_of_round in torch.from_numpy(batches):
-        for rows in batches_of_round:
+    for _ in range(MOST_ROUNDS):
+        batches = [random.choice(len(places), (STEPS_IN_A_ROUND, BATCH), p=own / own.sum()) for own in known]
+        for rows in torch.from_numpy(np.stack(batches, axis=1)):
             outputs = _outputs(layers, F.embedding(rows, features).mul_(gates)).flatten(0, 1)
             side_loss, label_loss = _losses(outputs, sides[rows.flatten()], labels[rows.flatten()])
-            optimizer.zero_grad()
-            (side_loss + label_loss).mean().backward()
-            optimizer.step()
-            for mean, layer in zip(averaged, layers, strict=True):
-                mean.lerp_(layer.detach(), 1 - MEMORY)
+            gradients = list(torch.autograd.grad((side_loss + label_loss).mean(), layers))
+            with torch.no_grad():
+                adam(layers, gradients, first, second, [], steps, fused=True, amsgrad=False, maximize=False, **ADAM)
+                for mean, layer in zip(averaged, layers, strict=True):
+                    mean.lerp_(layer, 1 - MEMORY)
         by_fold = [_outputs([mean[f : f + 1] for mean in averaged], rows)[0] for f, rows in enumerate(judged_features)]
         outputs, stale = torch.cat(by_fold)[places], stale + 1
         for part, losses in enumerate(_losses(outputs, sides, labels)):

@@ -3,10 +3,9 @@
 import numpy as np
 from scipy import special
 
-from pcngd.shift.blend import Blend
+from pcngd.shift.blend import ALONE, Blend
 from pcngd.shift.sample import Sample
 
-ALONE = np.log(10_000)  # the log odds beyond which one side counts as alone
 EDGE = 1 / 3  # the slope below which a tail counts as cut off; see `_edge`
 LARGEST_RATIO = 10.0  # of √(q/p), so that no single example decides the correlation shift
 
