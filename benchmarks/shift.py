@@ -128,6 +128,7 @@ CASES = {
     "boxes with nothing in common": boxes(1, 1),
 }
 HARD_CASES = {
+    "one Gaussian twice as wide": Case(lambda random, labels, side: random.normal(0, 1 + side, len(labels)), 0, 0),
     "Gaussians 3 deviations apart": gaussian((0, 0), (3, 3)),
     "Gaussians 4 deviations apart": gaussian((0, 0), (4, 4)),
     "boxes that overlap by half, rotated among 5 columns of noise": rotated(with_noise(boxes(0.5, 1), 5)),
@@ -189,7 +190,7 @@ def main() -> None:
     parser.add_argument("DataFolder")
     parser.add_argument("--only", choices=["made-up", "real", "time"])
     parser.add_argument("--seed", type=int, default=1000, help="the first seed")
-    parser.add_argument("--repeats", type=int, default=8, help="seeds for each made-up case")
+    parser.add_argument("--repeats", type=int, default=5, help="seeds for each made-up case")
     given = parser.parse_args()
     shifts = ["exact diversity", "mean estimate", "exact correlation", "mean estimate"]
     tables = {

@@ -13,7 +13,9 @@ from scipy import stats
 import pcngd
 from benchmarks import shift as known
 from pcngd.errors import BadInput
-from pcngd.shift.sample import thinned
+from pcngd.shift.blend import ALONE, Blend
+from pcngd.shift.readings import Readings
+from pcngd.shift.sample import Side, sample_of, thinned
 
 
 def measure(*sides, **options):
@@ -42,6 +44,16 @@ def test_a_rare_value_of_one_side_counts_as_diversity_and_a_lopsided_one_does_no
     first, second = [0.06, 0.5, 0.42, 0.02], [0.0, 0.5, 0.1, 0.4]
     shift = measure(*known.discrete([[first] * 2, [second] * 2]).sides(1500, seed=0))
     assert shift.diversity == pytest.approx(0.03, abs=0.01)
+
+
+def test_diversity_survives_a_classifier_whose_odds_level_out():
+    distance, random = 5, np.random.default_rng(0)
+    labels, weights = np.arange(10_000) % 2, np.ones(10_000)
+    a, b = (Side("", random.normal(sign * distance / 2, 1, (10_000, 1)), labels, weights) for sign in (-1, 1))
+    sample = sample_of((a, b), random)
+    timid = Blend(np.tanh(sample.features[:, 0].astype(float)), np.full((20_000, 2, 2), 0.5), labels_differ=False)
+    beyond = stats.norm.sf(ALONE, distance**2 / 2, distance)  # the true log odds are Gaussian
+    assert Readings(sample, timid).shifts(sample.weights)[0] == pytest.approx(beyond, abs=0.03)
 
 
 def test_class_priors_alone_are_no_shift():

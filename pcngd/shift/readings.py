@@ -6,7 +6,7 @@ from scipy import special
 from pcngd.shift.blend import ALONE, Blend
 from pcngd.shift.sample import Sample
 
-EDGE = 1 / 3  # the slope below which a tail counts as cut off; see `_edge`
+EDGE = 1 / 3  # the slope below which a tail counts as cut off; see `_alone_by_rank`
 LARGEST_RATIO = 10.0  # of √(q/p), so that no single example decides the correlation shift
 
 
@@ -39,25 +39,27 @@ class Readings:
         step = (weights - self.weights) @ self.pull / max(weights @ self.curvature, 1e-12)
         limit = ALONE / np.clip(1 + step, 0.5, 2)
         p, q = weights * (1 - self.sides), weights * self.sides
-        first = max(int((self.log_odds < -limit).sum()), _edge(p, q, *self.sizes))
-        last = max(int((self.log_odds > limit).sum()), _edge(q[::-1], p[::-1], *self.sizes[::-1]))
+        first = max(int((self.log_odds < -limit).sum()), _alone_by_rank(p, q, *self.sizes))
+        last = max(int((self.log_odds > limit).sum()), _alone_by_rank(q[::-1], p[::-1], *self.sizes[::-1]))
         return first, max(first, len(weights) - last)
 
 
-def _edge(own: np.ndarray, other: np.ndarray, own_size: float, other_size: float) -> int:
-    """How many examples lie beyond an edge at which the other side stops abruptly: 0 if it only thins out.
+def _alone_by_rank(own: np.ndarray, other: np.ndarray, own_size: float, other_size: float) -> int:
+    """How many of the first examples are alone, by the ROC curve. Predicted odds level out once no error is left.
 
-    No sample shows such odds right up to an edge, but it shows the ROC curve going flat. On probit axes, that
-    curve has slope 1 for two Gaussians of one width however far apart, and slope 0 where a support ends.
+    On probit axes, that curve goes flat where the other side's support ends. For two Gaussians of one width it has
+    slope 1, and lies above the diagonal by their distance.
     """
     strays = (2 + np.sqrt(other_size) / 8) / other_size  # the other side's mass that a classifier may misplace
     levels = np.minimum([strays, 5 * strays], [0.15, 0.6])
     own, other = own.cumsum(), other.cumsum()
     places = np.searchsorted(other, levels)
-    heights = special.ndtri(own[places].clip(0.5 / own_size, 1 - 0.5 / own_size))
-    if np.ptp(heights) > EDGE * np.ptp(special.ndtri(levels)):
-        return 0
-    return int(np.append(0, (own - other)[: places[0]]).argmax())
+    across, up = special.ndtri(levels), special.ndtri(own[places].clip(0.5 / own_size, 1 - 0.5 / own_size))
+    if np.ptp(up) <= EDGE * np.ptp(across):
+        return int(np.append(0, (own - other)[: places[0]]).argmax())
+    # The tail thins out. Two Gaussians that are as hard to tell apart have this mass beyond the odds of ALONE.
+    distance = max(np.mean(up - across), 1e-3)
+    return int(np.searchsorted(own, special.ndtr(distance / 2 - ALONE / distance)))
 
 
 def _correlation_terms(sample: Sample, blend: Blend) -> np.ndarray:
