@@ -12,8 +12,8 @@ from experiments.racing import Counts, Race
 from experiments.study import Study
 from pcngd.clients.trainer import ClientTrainer
 
-GOAL, MOST_ROUNDS, REPLICAS = 0.97, 2000, (1, 2, 3)
-RATES = {10: (0.1, 0.05, 0.2, 0.025), 600: (0.2, 0.1, 0.4, 0.05)}  # by batch size; 600 is a whole client
+GOAL, MOST_ROUNDS, REPLICAS = 0.97, 1500, (1, 2, 3)
+RATES = {10: (0.05, 0.1, 0.025), 600: (0.2, 0.4, 0.1)}  # by batch size; 600 is a whole client
 CODECS = [
     {"compress": "quantize:8"},
     {"compress": "quantize:2"},

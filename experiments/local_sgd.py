@@ -18,8 +18,8 @@ from pcngd.clients.trainer import ClientTrainer
 from pcngd.report.figures.canvas import house_style
 
 EPSILON, MOST_STEPS = 0.005, 60_000
-CLIENTS, GAPS = (1, 4, 16, 64, 256), (1, 4, 16, 64, 256)
-RATES = [2.0**power for power in range(4, -7, -1)]
+CLIENTS, GAPS = (1, 4, 16, 64), (1, 4, 16, 64, 256)
+RATES = [2.0**power for power in range(6, -7, -1)]
 
 
 class Logistic(CodeBlocks.Net):

@@ -30,4 +30,8 @@ def arms(small: bool) -> list[Arm]:
 
 if __name__ == "__main__":
     study = Study(__doc__)
-    study.run(arms(study.small))
+    contestants = arms(study.small)
+    # Runs side by side slow each other down, so each contestant is timed once more, alone.
+    for arm, rate in zip(contestants, study.run(contestants), strict=True):
+        alone = Arm(f"{arm.folder}-seconds", arm.params)
+        study.measurements(study.params(alone, LR=rate, SampleIndex=1, measurements=0))

@@ -36,9 +36,9 @@ def main() -> None:
     options = Study(__doc__).options
     pictures, lines = {}, []
     for noise in NOISES:
-        pictures["the example"], found, epsilon = attack(options.DataFolder, noise)
+        pictures["example"], found, epsilon = attack(options.DataFolder, noise)
         pictures[f"noise {noise:g}"] = found
-        likeness = np.mean([np.corrcoef(*pair)[0, 1] for pair in zip(pictures["the example"], found, strict=True)])
+        likeness = np.mean([np.corrcoef(*pair)[0, 1] for pair in zip(pictures["example"], found, strict=True)])
         lines.append([f"{noise:g}", "∞" if epsilon is None else f"{epsilon:,.1f}", f"{likeness:.3f}"])
     print(markdown(["--noise", "ε of one round", "correlation with the example"], lines))
     with house_style():

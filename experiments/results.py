@@ -1,4 +1,4 @@
-"""Prints the tables of docs/results.md from the studies' run folders, and redraws its figures."""
+"""Prints the tables of the results pages from the studies' run folders, and redraws their figures."""
 
 import argparse
 import math
@@ -8,17 +8,24 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.tables import markdown
+from pcngd.measures.dynamics import setback
 from pcngd.report import Estimate, Problem, Setting, estimate, load, paired
 from pcngd.report.figures import render
 
 RIVAL = "SGD+O"
+# The start of a study's folder, and the macro recall that its τ waits for: within reach of a short run.
+THRESHOLDS = {"two-classes": 0.7, "match": 0.3, "superclasses": 0.18, "resnet32": 0.6, "skewed-clients": 0.85}
 
 
 def shown(value: Estimate, scale: float = 100, digits: int = 1) -> str:
     return f"{scale * value.mean:.{digits}f} ± {scale * value.error:.{digits}f}"
 
 
-def standings(problem: Problem) -> str:
+def shown_interval(ends: tuple[float, float]) -> str:
+    return f"{100 * ends[0]:+.1f} to {100 * ends[1]:+.1f}"
+
+
+def standings(problem: Problem, timed: Problem | None) -> str:
     """Each method at its best learning rate. Losses are the rarest class's, on the training set."""
     rival = next((method.best for method in problem.methods if method.label == RIVAL), problem.methods[0].best)
 
@@ -28,13 +35,17 @@ def standings(problem: Problem) -> str:
         tau = f"{best.median_tau:.0f}" if math.isfinite(best.median_tau) else "–"
         return [
             *(label, f"{best.tuned['LR']:g}", shown(best.estimate("macro_recall"))),
-            "" if best is rival else "{:+.1f} to {:+.1f}".format(*(100 * end for end in gain.interval)),
-            *(shown(best.estimate(result)) for result in ("worst_recall", "recall_drop")),
+            "" if best is rival else shown_interval(gain.interval),
+            shown(best.estimate("worst_recall")),
             shown(estimate(loss.max(1) - loss[:, 0]), 1, 2),
             f"{tau} ({best.reached_tau} of {len(best.runs)})",
+            f"{timed.method(label).best.estimate('seconds').mean:.1f}"
+            if timed
+            else shown(best.estimate("recall_drop")),
         ]
 
-    header = ["rule", "LR", "macro recall", "gain", "worst recall", "recall drop", "loss rise", "τ (reached)"]
+    header = ["rule", "LR", "macro recall", "gain", "worst recall", "loss rise", "τ (reached)"]
+    header += ["seconds" if timed else "recall drop"]
     return markdown(header, (cells(method.label, method.best) for method in problem.methods))
 
 
@@ -65,23 +76,63 @@ def projections(problem: Problem) -> str:
     return f"PCNSGD: majority {by_class[0]}; minority {by_class[-1]}."
 
 
+def recovery(problem: Problem) -> str:
+    """How long the minority stays worse on the training set than at step 0. `>` marks one that had not recovered."""
+    best, lines = problem.methods[0].best, []
+    for key in ("train/loss", "train/recall", "test/recall"):
+        curves = best.curves(key)[:, :, problem.rarest].tolist()
+        found = [setback(best.steps, curve, higher_is_better=key.endswith("recall")) for curve in curves]
+        lines.append(f"{key}: " + ", ".join(f"{'' if one.recovered else '>'}{one.steps}" for one in found if one))
+    return "\n".join(lines)
+
+
+def on_clients(problem: Problem) -> str:
+    def cells(label: str, best: Setting) -> list[str]:
+        gain = paired(best.by_seed("macro_recall"), problem.methods[0].best.by_seed("macro_recall"))
+        return [
+            *(label, f"{best.tuned['LR']:g}", shown(best.estimate("macro_recall"))),
+            "" if best is problem.methods[0].best else shown_interval(gain.interval),
+            shown(best.estimate("worst_recall")),
+            *(f"{best.curves(f'comm/bytes_{way}')[:, -1].mean() / 1e6:,.0f}" for way in ("up", "down")),
+        ]
+
+    header = ["rule", "LR", "macro recall", "gain", "worst recall", "MB up", "MB down"]
+    return markdown(header, (cells(method.label, method.best) for method in problem.methods))
+
+
+def findings(folder: Path, problem: Problem) -> Iterator[str]:
+    if folder.name.endswith(("small-steps", "whole-set")):
+        yield from single_steps(problem)
+    elif folder.name.endswith("recovery"):
+        yield recovery(problem)
+    elif folder.name.startswith("two-classes"):
+        yield projections(problem)
+    if folder.name == "skewed-clients":
+        yield on_clients(problem)
+    elif not folder.name.endswith(("small-steps", "recovery")):
+        timed = folder.with_name(f"{folder.name}-seconds")
+        yield standings(problem, load(timed).problems[0] if timed.exists() else None)
+
+
+def figure_of(study: str) -> str | None:
+    if study.endswith("small-steps"):
+        return None
+    return "loss" if study.endswith(("whole-set", "recovery")) else "overview"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, nargs="?", default=Path("Results/small"))
     parser.add_argument("--figures", type=Path, default=Path("docs/figures"))
     given = parser.parse_args()
-    for folder in sorted(path for path in given.results.iterdir() if path.is_dir()):
-        (problem,) = load(folder).problems
-        print(f"\n## {folder.name}\n")
-        if folder.name.endswith(("small-steps", "whole-set")):
-            print(*single_steps(problem), sep="\n")
-        elif folder.name.startswith("two-classes"):
-            print(projections(problem))
-        if not folder.name.endswith("small-steps"):
-            print(f"\n{standings(problem)}")
-            name = "loss" if folder.name.endswith("whole-set") else "overview"
-            given.figures.mkdir(parents=True, exist_ok=True)
-            (given.figures / f"{folder.name}.png").write_bytes(render(problem, name)["png"])
+    given.figures.mkdir(parents=True, exist_ok=True)
+    for study, threshold in THRESHOLDS.items():
+        for folder in sorted(given.results.glob(f"{study}*")):
+            if not folder.name.endswith("-seconds"):
+                (problem,) = load(folder, threshold).problems
+                print(f"\n## {folder.name}\n", *findings(folder, problem), sep="\n")
+                if name := figure_of(folder.name):
+                    (given.figures / f"{folder.name}.png").write_bytes(render(problem, name)["png"])
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import MainBlock
 from pcngd.runs import files
@@ -48,15 +49,16 @@ class Study:
         self.options = parser.parse_args()
         self.small = self.options.size == "small"
 
-    def run(self, arms: Iterable[Arm]) -> None:
-        """Finished runs are skipped and unfinished ones resume, so the same command carries on."""
-        self.map(self.tune_and_repeat, arms)
+    def run(self, arms: Iterable[Arm]) -> list[float]:
+        """Returns the arms' learning rates. Finished runs are skipped and others resume, so a study carries on."""
+        return self.map(self.tune_and_repeat, arms)
 
     def map(self, work: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         if self.options.jobs == 1:
             return [work(item) for item in items]
-        os.environ["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // self.options.jobs))
-        with ProcessPoolExecutor(self.options.jobs, multiprocessing.get_context("spawn")) as pool:
+        threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // self.options.jobs))}
+        spawn = multiprocessing.get_context("spawn")
+        with patch.dict(os.environ, threads), ProcessPoolExecutor(self.options.jobs, spawn) as pool:
             return list(pool.map(work, items))
 
     def params(self, arm: Arm, **changes: Any) -> dict[str, Any]:
@@ -64,10 +66,11 @@ class Study:
         common = {"FolderName": folder, "DataFolder": self.options.DataFolder, "wandb": "off", "GF": 0, "DP": 0}
         return {**common, **arm.params, **changes}
 
-    def tune_and_repeat(self, arm: Arm) -> None:
+    def tune_and_repeat(self, arm: Arm) -> float:
         rate = self._tune(arm) if arm.tuned else arm.params["LR"]
         for replica in range(1, arm.replicas + 1):
             self.score(self.params(arm, LR=rate, SampleIndex=replica))
+        return float(rate)
 
     def _tune(self, arm: Arm) -> float:
         """Four trials on replica 1: a guess, a third of it, three times it, and one more where the best points."""
