@@ -131,6 +131,14 @@ def test_a_diverged_client_ends_the_run(tmp_path, options, rate):
     runs.run(tmp_path, status=1, algorithm="FedAvg", Architecture="MLP:9", LR=rate, rounds=9, **SMALL | options)
 
 
+def test_clients_can_be_tested_on_another_domain(tmp_path):
+    x, y, site = np.eye(12), np.arange(12) % 2, np.repeat(["a", "b"], 6)
+    np.savez(tmp_path / "sites.npz", x_train=x, y_train=y, domain_train=site, x_test=x, y_test=y, domain_test=site)
+    data = {"Dataset": "Arrays", "DataFolder": tmp_path / "sites.npz", "test_domains": "b"}
+    last = runs.metrics(runs.run(tmp_path / "out", algorithm="FedAvg", clients=2, rounds=1, **data))[-1]
+    assert last["test/domain_accuracy"] == [last["test/accuracy"]]
+
+
 def test_a_tables_column_names_the_clients_and_is_no_input(tmp_path, capsys):
     rows = [f"{number},{['north', 'south ', 'south'][number % 3]},{number % 2}\n" for number in range(60)]
     (table := tmp_path / "loans.csv").write_text("".join(["amount,bank,repaid\n", *rows]))

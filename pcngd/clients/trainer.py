@@ -21,6 +21,7 @@ from pcngd.clients.weights import Flat, changing_buffers
 from pcngd.clients.wire import LABEL, to_server, upload
 from pcngd.clients.work import Job, Orders
 from pcngd.data.prepare import Data
+from pcngd.domains.groups import domain_accuracies, domain_config
 from pcngd.errors import BadInput
 from pcngd.gradients.loop import Gradient
 from pcngd.gradients.matrix import GradientMatrix
@@ -54,9 +55,9 @@ class ClientTrainer(Trainer[Round]):
     def __init__(self, model: nn.Module, data: Data, settings: Settings, machine: Machine) -> None:
         self.clients = Population(data, settings, machine)
         super().__init__(model, data, settings, machine, self.clients.rows_here() if machine.processes > 1 else None)
-        self.data = replace(data, splits={})
         for split in self.splits.values():
             split.release_source()
+        self.data = replace(data, splits={name: split.examples for name, split in self.splits.items()})
         self.by_class = CLIENT_RULES[settings.algorithm].by_class
         self.planner = Planner(self.clients, settings, self.seed)
         self.budget, self.steps_per_epoch = self.planner.timetable.budget, self.planner.timetable.steps_per_epoch
@@ -132,7 +133,8 @@ class ClientTrainer(Trainer[Round]):
 
     def own_config(self) -> dict[str, Any]:
         names = self.clients.names
-        return {"clients": len(names), "client_names": names, "client_class_counts": self.clients.counts.tolist()}
+        own = {"clients": len(names), "client_names": names, "client_class_counts": self.clients.counts.tolist()}
+        return own | (domain_config(self.data) if self.data.domains else {})
 
     def own_measures(self, right: dict[str, Tensor]) -> dict[str, Any]:
         tally, clients = self.tally, self.clients
@@ -142,6 +144,7 @@ class ClientTrainer(Trainer[Round]):
             **{f"comm/{name}": getattr(tally, name) for name in ("bytes_up", "bytes_down", "seconds")},
             **{f"clients/{name}": getattr(tally, name) for name in ("selected", "answered", "drift")},
             **client_measures(clients.owners, self.splits["train"].examples, test, right, clients.counts.shape),
+            **domain_accuracies(self.data, right),
             **({"privacy/epsilon": self.accountant.epsilon(tally.round)} if self.accountant else {}),
         }
 
