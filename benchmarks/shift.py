@@ -189,7 +189,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("DataFolder")
     parser.add_argument("--only", choices=["made-up", "real", "time"])
-    parser.add_argument("--seed", type=int, default=1000, help="the first seed")
+    parser.add_argument("--seed", type=int, default=2000, help="the first seed")
     parser.add_argument("--repeats", type=int, default=5, help="seeds for each made-up case")
     given = parser.parse_args()
     shifts = ["exact diversity", "mean estimate", "exact correlation", "mean estimate"]

@@ -107,6 +107,7 @@ def test_colored_mnist_lies_between_its_closed_forms(capsys):
         ("Arrays DATA --test-domains a --features resnet18", "timm:NAME"),
         ("Arrays DATA --test-domains a --save DATA", "is a file"),
         ("Arrays DATA --test-domains a --picture a.txt", ".png"),
+        ("Digits DATA --halves --max-examples 20", "allow 50"),
         ("CIFAR10 DATA", "--halves"),
     ],
 )

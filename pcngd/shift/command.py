@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pcngd.clients.settings import ClientSettings
-from pcngd.data import WITH_DOMAINS
+from pcngd.data import BUILT_IN, WITH_DOMAINS
 from pcngd.errors import BadInput, notice, say
 from pcngd.runs import checks, files
 from pcngd.runs.command_line import Parser
@@ -106,7 +106,8 @@ def _settings(given: argparse.Namespace) -> Settings:
 
 def _heading(content: dict[str, Any]) -> str:
     by = f", by the features of {content['features']}" if content["features"] else ""
-    return f"Shift in {content['Dataset']}{by}"
+    own = content["Dataset"] not in (*BUILT_IN, "ColoredMNIST", "PACS")
+    return f"Shift in {content['data_name' if own else 'Dataset']}{by}"
 
 
 @contextmanager

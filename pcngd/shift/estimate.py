@@ -4,10 +4,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from pcngd.errors import BadInput
 from pcngd.shift.blend import blended
 from pcngd.shift.readings import Readings
-from pcngd.shift.sample import FEWEST_OF_A_CLASS, Sample, Side, sample_of, shared_classes, thinned, with_shuffled_sides
+from pcngd.shift.sample import Sample, Side, check_limit, sample_of, shared_classes, thinned, with_shuffled_sides
 
 SHIFTS = ("diversity", "correlation")
 RESAMPLES, LEVEL = 200, 0.95
@@ -33,10 +32,7 @@ class Shift(Reading):
 
 def estimate(sides: tuple[Side, Side], names: list[str], seed: int, most: int, noise_floor: bool = True) -> Shift:
     shared = shared_classes(sides, names)
-    if most < FEWEST_OF_A_CLASS * shared.sum():
-        raise BadInput(
-            f"a limit of {most} examples is too low for {shared.sum()} classes; allow {FEWEST_OF_A_CLASS} for each."
-        )
+    check_limit(most, int(shared.sum()))
     first, second = (_used(side, shared, most, seed) for side in sides)
     # The estimator treats the sides alike. Ordering them by content gives a swap the same random numbers too.
     swapped = first.digest() > second.digest()

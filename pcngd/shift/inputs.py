@@ -15,7 +15,7 @@ from pcngd.data.source import Examples, Source
 from pcngd.errors import BadInput, notice
 from pcngd.pretrained import at_backbone_size, cached_features
 from pcngd.runs.settings import Settings, is_pretrained
-from pcngd.shift.sample import Side, TooFew, halves, thinned
+from pcngd.shift.sample import Side, TooFew, check_limit, halves, thinned
 
 HALVES = ("half 1", "half 2")
 MOST_PIXELS, REDUCED_SIDE = 1024, 16  # an image of more numbers is averaged down to this side or less
@@ -40,6 +40,7 @@ def load(settings: Settings, in_halves: bool, most: int, seed: int) -> Domains:
     found = {name: examples for name, examples in found.items() if name in train + test}
     if settings.classes:
         classes, found = _of_chosen_classes(settings.classes, classes, found)
+    check_limit(most, len(classes))
     weights = {}
     for name, examples in found.items():
         count = len(examples.rows)
@@ -81,6 +82,8 @@ def _features(settings: Settings, parts: list[Examples]) -> list[np.ndarray]:
     rows, labels = (np.concatenate([getattr(part, key) for part in parts]) for key in ("rows", "labels"))
     examples = Examples(parts[0].inputs, rows, labels)
     if is_pretrained(settings.Architecture):
+        if len(examples.inputs.shape) != 4:
+            raise BadInput("--features is for images, and these inputs are rows of numbers; leave it out.")
         features = cached_features(settings, examples)
     else:
         if settings.Dataset in IMAGE_FILES:

@@ -30,11 +30,10 @@ def picture(comparison: Comparison, heading: str, kind: str) -> bytes:
             legend.append((f"{side}: {listed}", {"color": colour, "linewidth": 7, "solid_capstyle": "butt"}))
         titles = ["Pale: both sides have mass (T). Solid: one alone (S)", "Between the sides"]
         titles += [f"{kind.capitalize()} shift of each pair" for kind in SHIFTS] * with_pairs
-        across = ["log odds of the test side, given the features", "", "", ""]
         margin = max(0.7, 0.25 + max(map(text_width, labels.values())) * with_pairs)
         slanted = with_pairs and max(map(text_width, labels.values())) * len(labels) > 4
         below = 0.47 + slanted * max(0, margin * 0.5 - 0.3)
-        figure, panels = canvas(heading, titles, (across, ""), NOTE, legend, (4.0, 2.3), margin, margin, below)
+        figure, panels = canvas(heading, titles, ("", ""), NOTE, legend, (4.0, 2.3), margin, margin, below)
         _overlap(panels[0], comparison.shift)
         _bars(panels[1], comparison.shift)
         for axes, shift in zip(panels[2:], SHIFTS, strict=False):
@@ -55,6 +54,7 @@ def _overlap(axes: Axes, shift: Shift) -> None:
     axes.yaxis.set_major_formatter(lambda value, _: f"{abs(value):g}")
     axes.set_xlabel("log odds of the test side, given the features")
     axes.set_ylabel("share of the side")
+    axes.xaxis.set_label_coords(0.5, -0.1)
     axes.yaxis.set_label_coords(-0.115, 0.5)
 
 

@@ -56,7 +56,9 @@ def _alone_by_rank(own: np.ndarray, other: np.ndarray, own_size: float, other_si
     places = np.searchsorted(other, levels)
     across, up = special.ndtri(levels), special.ndtri(own[places].clip(0.5 / own_size, 1 - 0.5 / own_size))
     if np.ptp(up) <= EDGE * np.ptp(across):
-        return int(np.append(0, (own - other)[: places[0]]).argmax())
+        # The edge is where the odds rise well above those just inside it.
+        odds = max(1, 3 * np.ptp(own[places]) / np.ptp(levels))
+        return int(np.append(0, (own - odds * other)[: places[0]]).argmax())
     # The tail thins out. Two Gaussians that are as hard to tell apart have this mass beyond the odds of ALONE.
     distance = max(np.mean(up - across), 1e-3)
     return int(np.searchsorted(own, special.ndtr(distance / 2 - ALONE / distance)))

@@ -86,6 +86,11 @@ def shared_classes(sides: tuple[Side, Side], names: list[str]) -> np.ndarray:
     return shared
 
 
+def check_limit(most: int, classes: int) -> None:
+    if most < (needed := FEWEST_OF_A_CLASS * classes):
+        raise BadInput(f"a limit of {most} examples is too low for {classes} classes; allow {needed} or more.")
+
+
 def thinned(labels: np.ndarray, weights: np.ndarray, most: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The places and weights of at most `most` examples. The classes take turns, so a rare one loses none."""
     places = _by_class(labels, seed)
