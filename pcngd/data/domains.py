@@ -10,7 +10,7 @@ from pcngd.data import WITH_DOMAINS, read_source
 from pcngd.data.classes import number_of
 from pcngd.data.source import UNKNOWN, Examples, Source
 from pcngd.data.wording import some_of
-from pcngd.domains.settings import flip_probabilities, needs_domains
+from pcngd.domains.settings import WHERE_DOMAINS_ARE, flip_probabilities, needs_domains
 from pcngd.errors import BadInput, notice
 from pcngd.runs.settings import Settings, is_pretrained
 
@@ -25,7 +25,7 @@ def read_domains(settings: Settings) -> tuple[list[str], dict[str, Examples]]:
         settings = at_backbone_size(settings)
     source = read_source(settings)
     if not has_domains(source, settings):
-        raise BadInput(f"{settings.Dataset} has no domains here; {_where_domains_are()}.")
+        raise BadInput(f"{settings.Dataset} has no domains here; {WHERE_DOMAINS_ARE}.")
     everything = _joined([part for part in (source.train, source.valid, source.test) if part is not None])
     return source.names, {name: _of_domain(everything, number) for number, name in enumerate(source.group_names)}
 
@@ -50,7 +50,7 @@ def has_domains(source: Source, settings: Settings) -> bool:
     """A table's groups are clients."""
     found = bool(source.group_names) and settings.Dataset in (*WITH_DOMAINS, "Arrays")
     if not found and (asking := needs_domains(settings)):
-        raise BadInput(f"{asking} needs domains, and these data have none; {_where_domains_are()}.")
+        raise BadInput(f"{asking} needs domains, and these data have none; {WHERE_DOMAINS_ARE}.")
     return found
 
 
@@ -95,10 +95,6 @@ def size_before_holding_out(size: int) -> int:
 def groups_of(examples: Examples) -> np.ndarray:
     assert examples.groups is not None
     return examples.groups
-
-
-def _where_domains_are() -> str:
-    return f"use {', '.join(WITH_DOMAINS)}, or Arrays with domain_train and domain_test"
 
 
 def _listed(wanted: str | None, names: list[str], option: str) -> list[str]:

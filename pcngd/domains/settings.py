@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 USUAL_TRAIN, USUAL_TEST = "0.1,0.2", "0.9"  # ColoredMNIST's
 SPREAD = "spread"
+WHERE_DOMAINS_ARE = f"use {', '.join(WITH_DOMAINS)}, or Arrays with domain_train and domain_test"
 
 probability = number(lambda value: 0 <= value <= 1, "from 0 to 1")
 
@@ -64,10 +65,7 @@ class DomainSettings:
 
 def check_domain_settings(settings: Settings) -> None:
     if (asking := needs_domains(settings)) and settings.Dataset not in (*WITH_DOMAINS, "Arrays"):
-        raise BadInput(
-            f"{asking} needs domains, and {settings.Dataset} has none; use {', '.join(WITH_DOMAINS)}, or Arrays with "
-            "domain_train and domain_test."
-        )
+        raise BadInput(f"{asking} needs domains, and {settings.Dataset} has none; {WHERE_DOMAINS_ARE}.")
     if settings.Dataset == "ColoredMNIST":
         blue_intensities(settings)  # checks both lists
     for name in ("blue", "subsample", "domain_size"):
