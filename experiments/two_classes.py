@@ -30,7 +30,7 @@ def arms(small: bool) -> list[Arm]:
             first_steps = {"LR": SMALL_STEP, "steps": 5 if small else 100, "measure_every": 1}
             whole_set_arms.append(Arm(f"{folder}-small-steps", params | first_steps, 5, tuned=False))
             whole_set_arms.append(
-                Arm(f"{folder}-whole-set", params | {"LR": guess, "steps": 150 if small else 3000}, 5)
+                Arm(f"{folder}-whole-set", params | {"LR": guess, "steps": 100 if small else 3000}, 5)
             )
     return batch_arms + whole_set_arms + recovery_arms(small)
 

@@ -60,13 +60,18 @@ def exit_status(command: Callable[[], object]) -> int:
     try:
         command()
     except (BadInput, RunFailed) as error:
-        if isinstance(error, RunFailed) or (is_first_process() and not _said_in_this_sweep(str(error))):
+        if isinstance(error, RunFailed) or (_speaks_for_its_machine() and not _said_in_this_sweep(str(error))):
             print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr, flush=True)
         return error.status
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def _speaks_for_its_machine() -> bool:
+    """Another machine can have a cause of its own to refuse, such as a missing file."""
+    return is_first_process() or os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def _said_in_this_sweep(message: str) -> bool:

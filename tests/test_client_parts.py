@@ -15,7 +15,7 @@ from opacus.accountants import RDPAccountant
 from pcngd.clients.batches import PADDING, ClientBatches
 from pcngd.clients.compression import Channel, Quantised, RandomK, TopK
 from pcngd.clients.partition import PARTITIONS
-from pcngd.clients.privacy import reconstruct
+from pcngd.clients.privacy import clipped, reconstruct
 from pcngd.clients.selection import inclusion_chances, systematic_sample
 from pcngd.rules.batches import oversampled, proportional
 
@@ -183,6 +183,43 @@ def test_each_update_is_clipped_before_the_mean(data):
     norms = changes.norm(dim=1, keepdim=True)
     assert norms.min() < 0.3 < norms.max()
     assert close(flat(made.model), start + (changes * (0.3 / norms).clamp(max=1)).mean(0))
+
+
+def test_fedpcn_clips_all_of_a_clients_classes_together():
+    vectors = torch.tensor([[3.0, 0], [0, 4], [0.1, 0]])
+    assert torch.allclose(clipped(vectors, torch.tensor([0, 0, 1]), 1), torch.tensor([[0.6, 0], [0, 0.8], [0.1, 0]]))
+
+
+def test_under_noise_every_clipped_update_counts_alike_whoever_else_answers(data):
+    options = {"clients": 8, "partition": "unequal:1", "participation": 0.5, "clip": 0.01, "noise": 1e-6}
+    made, counts = bricks(data, algorithm="FedAvg", **options), set()
+    for _ in range(5):
+        start, planned = flat(made.model), one_round(made)
+        changes = [federated.path(made, start, job, [0.1] * 99)[0][-1] - start for job in planned.jobs]
+        assert close(flat(made.model) - start, sum(0.01 * change / change.norm() for change in changes) / 4, 1e-3)
+        counts.add(len(changes))
+    assert len(counts) > 1
+
+
+def test_the_poll_for_losses_keeps_to_the_deadline(data):
+    options = {"clients": 9, "participation": 0.33, "selection": "loss", "device_spread": 2}
+    assert one_round(bricks(data, algorithm="FedAvg", **options)).seconds > 0.2
+    assert one_round(bricks(data, algorithm="FedAvg", **options, deadline=0.05)).seconds <= 0.1
+    assert not one_round(bricks(data, algorithm="FedAvg", **options, deadline=1e-9)).jobs
+
+
+def test_a_local_rules_whole_set_passes_take_simulated_time(data):
+    options = {"algorithm": "LocalSGD", "clients": 3, "local_steps": 5, "refresh": 2, "client_speed": 1}
+    plain, projecting = (bricks(data, **options, local_rule=rule).draw_batch() for rule in ("PCNSGD", "PCNSGD+R"))
+    assert projecting.seconds - plain.seconds == pytest.approx(3 * 21)
+
+
+@pytest.mark.parametrize("local_rule", ["SGD", "PCNSGD+O", "GD"])
+@pytest.mark.parametrize("rule", ["LocalSGD", "FedAvg"])
+def test_an_epoch_is_as_many_examples_as_the_training_set_holds(data, rule, local_rule):
+    made = bricks(data, algorithm=rule, local_rule=local_rule, clients=4, BS=14, partition="dirichlet:1")
+    seen = sum(one_round(made).examples for _ in range(12))
+    assert 12 / made._trainer.steps_per_epoch == pytest.approx(seen / 63, rel=0.02)
 
 
 def test_noise_sampling_and_epsilon_are_what_the_accountant_assumes(data):

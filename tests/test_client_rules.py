@@ -11,6 +11,7 @@ from torch import nn
 import CodeBlocks
 from pcngd.clients.one_by_one import OneByOne
 from pcngd.clients.stacked import Stacked
+from pcngd.errors import BadInput
 
 PARTITIONS = ["iid", "shards:2", "dirichlet:0.3", "dirichlet:1e-9", "unequal:2"]
 
@@ -142,6 +143,16 @@ def test_floating_buffers_are_averaged_and_counted_and_integer_ones_are_not(data
     norm = made.model.layers[0]
     assert close(norm.running_mean, federated.examples(made, range(63))[0].mean(0)) and norm.num_batches_tracked == 0
     assert made._trainer.tally.bytes_up == 3 * 8 * (len(flat(made.model)) + 8)
+    for options, words in [({"clip": 1, "noise": 1}, "would not hide"), ({"clients": 40}, "batch of one")]:
+        with pytest.raises(BadInput, match=words):
+            bricks(data, Architecture="WithStatistics", algorithm="FedAvg", **options)
+
+
+@pytest.mark.parametrize("engine", ["auto", "loop"])
+def test_a_small_weight_decay_is_not_rounded_away_in_fp32(data, engine):
+    options = {"algorithm": "LocalSGD", "local_steps": 20, "LR": 1e-3, "precision": "fp32", "engine": engine}
+    plain, decayed = (after(data, 1, **options, clients=2, weight_decay=decay).double() for decay in (0, 2e-5))
+    assert (plain - decayed) @ plain / (plain @ plain) == pytest.approx(20 * 1e-3 * 2e-5, rel=0.5)
 
 
 @pytest.mark.parametrize("twist", [lambda x, y: y + x, lambda x, y: y.mul_(2), lambda x, y: nn.functional.gelu(y)])

@@ -54,7 +54,7 @@ def test_two_processes_give_the_simulators_result_also_when_resumed(tmp_path):
 
 
 HOLDER = """
-import gc, sys, weakref
+import gc, os, sys, weakref
 sys.path.insert(0, sys.argv[1])
 import CodeBlocks, pcngd.data.prepare as preparing
 read, seen = preparing.read_source, []
@@ -62,12 +62,19 @@ preparing.read_source = lambda settings: (source := read(settings), seen.append(
 trainer = CodeBlocks.Bricks({"algorithm": "FedAvg", "clients": 4, "majority": 50, "wandb": "off"})._trainer
 gc.collect()
 assert seen[0]() is None and len(trainer.splits["train"].stored) == 250
+params = {"algorithm": "FedAvg", "FolderName": sys.argv[2], "majority": 50, "data_seed": 1, "wandb": "off"}
+preparing._fingerprint = lambda *_: os.environ["RANK"]
+try:
+    CodeBlocks.Bricks(params).open_run().__enter__()
+except ValueError as refusal:
+    print(refusal)
 """
 
 
-def test_a_process_keeps_only_its_own_clients_inputs(tmp_path):
-    done = runs.torchrun(tmp_path, 2, HOLDER)
+def test_a_process_keeps_only_its_own_clients_inputs_and_processes_with_other_data_are_refused(tmp_path):
+    done = runs.torchrun(tmp_path, 2, HOLDER, tmp_path / "out")
     assert done.returncode == 0, done.stderr
+    assert done.stdout.count("process 1 has other data") == 2 and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("fate", ["killed", "frozen"])
@@ -176,6 +183,8 @@ def test_a_tables_column_names_the_clients_and_is_no_input(tmp_path, capsys):
         ({"compress": "topk:2"}, "at most 1"),
         ({"compress": "zip"}, "unknown compress"),
         ({"noise": 1}, "add --clip"),
+        ({"noise": 1e6, "clip": 1}, "to 1e3"),
+        ({"bandwidth": 1e-310}, "from 1e-12"),
         ({"noise": 1, "clip": 1, "selection": "size"}, "accountant"),
         ({"selection": "loss", "candidates": 2}, "at least the 10"),
         ({"Architecture": "MLP:200x"}, "as in MLP:200x200"),

@@ -64,6 +64,11 @@ class ClientBatches:
         rows = np.where(plan.grid == PADDING, PADDING, self.shares[client][order][:, plan.grid])
         return rows.reshape(-1, plan.grid.shape[1])
 
+    def epoch_size(self, client: int) -> tuple[int, int]:
+        """Its examples, repeats included, and its steps."""
+        grid = self._layout(client).grid
+        return int((grid != PADDING).sum()), len(grid)
+
     def _layout(self, client: int) -> Layout:
         return layout(self.dealer, tuple(count for count in self.counts[client].tolist() if count), self.size)
 

@@ -18,6 +18,7 @@ from pcngd.rules import RULES
 from pcngd.rules.clients import CLIENT_RULES
 from pcngd.runs import seed
 from pcngd.training.augment import augmented
+from pcngd.training.optimiser import within_range
 from pcngd.training.trainer import Trainer
 from pcngd.training.whole_set import WholeSet
 
@@ -92,6 +93,7 @@ class OneByOne:
 
     @torch.no_grad()
     def _step(self, direction: Gradient, rate: float) -> None:
-        if self.settings.weight_decay:
-            torch._foreach_mul_(list(direction), 1 - rate * self.settings.weight_decay)
-        torch._foreach_add_(list(direction), list(direction.values()), alpha=-rate)
+        parts, decay = list(direction.values()), within_range(self.settings.weight_decay, self.trainer.machine.dtype)
+        if decay:
+            parts = list(torch._foreach_add(parts, list(direction), alpha=decay))
+        torch._foreach_add_(list(direction), parts, alpha=-rate)

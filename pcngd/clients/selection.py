@@ -8,6 +8,8 @@ import numpy as np
 from pcngd.errors import BadInput
 from pcngd.runs.settings import Settings
 
+Question = Callable[[np.ndarray], np.ndarray]  # from some clients to an answer for each
+
 
 @dataclass(frozen=True)
 class Selected:
@@ -27,7 +29,7 @@ class Selection:
         # Dividing by its chance keeps a client that is drawn more often from counting twice.
         self.correction = 1 / self.by_size.clip(min=1e-300) if settings.selection == "size" else np.ones(len(sizes))
 
-    def draw(self, rng: np.random.Generator, losses: Callable[[np.ndarray], np.ndarray]) -> Selected:
+    def draw(self, rng: np.random.Generator, losses: Question, in_time: Question) -> Selected:
         if self.settings.noise:  # the accountant assumes that each client is drawn on its own
             return Selected(self.eligible[rng.random(len(self.eligible)) < self.settings.participation])
         if self.count == len(self.eligible):
@@ -38,7 +40,8 @@ class Selection:
         if self.settings.selection == "size":
             return Selected(drawn)
         # Power of choice (Cho, Wang and Joshi, 2020).
-        return Selected(np.sort(drawn[np.argsort(-losses(drawn), kind="stable")[: self.count]]), drawn)
+        heard = drawn[in_time(drawn)]
+        return Selected(np.sort(heard[np.argsort(-losses(heard), kind="stable")[: self.count]]), drawn)
 
 
 def inclusion_chances(sizes: np.ndarray, count: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from pcngd.errors import BadInput
 from pcngd.rules import RULES
 from pcngd.rules.clients import CLIENT_RULES, EPOCHS, ONE_STEP
 from pcngd.runs import checks
-from pcngd.runs.checks import fraction, integer, not_negative, number, one_of, positive
+from pcngd.runs.checks import fraction, integer, number, one_of, positive
 from pcngd.runs.declare import DATA, RULE, option, setting
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 DEFAULT_CLIENTS = 10
 
+moderate = number(lambda value: 1e-12 <= value <= 1e12, "from 1e-12 to 1e12")
 partition = checks.with_number(
     {
         "iid": None,
@@ -59,8 +60,8 @@ class ClientSettings:
                                    RULE)
     compress_down: str | None = setting(None, codec, "the same for what the server sends", RULE)
 
-    client_speed: float = setting(1000.0, positive, "the median device's examples a second", RULE)
-    bandwidth: float = setting(1e6, positive, "the median device's bytes a second, each way", RULE)
+    client_speed: float = setting(1000.0, moderate, "the median device's examples a second", RULE)
+    bandwidth: float = setting(1e6, moderate, "the median device's bytes a second, each way", RULE)
     device_spread: float = setting(0.0, number(lambda value: 0 <= value <= 10, "from 0 to 10"),
                                    "the standard deviation of the logarithms of both", RULE)
     failure_rate: float = setting(0.0, number(lambda value: 0 <= value <= 1, "from 0 to 1"),
@@ -68,8 +69,9 @@ class ClientSettings:
     deadline: float | None = setting(None, positive, "simulated seconds after which a round goes on without the rest",
                                      RULE)
 
-    clip: float | None = setting(None, positive, "the greatest norm of a client's update", RULE)
-    noise: float = setting(0.0, not_negative, "the Gaussian noise on the updates' sum, in units of --clip", RULE)
+    clip: float | None = setting(None, moderate, "the greatest norm of a client's update", RULE)
+    noise: float = setting(0.0, number(lambda value: value == 0 or 1e-6 <= value <= 1e3, "from 1e-6 to 1e3, or 0"),
+                           "the Gaussian noise on the updates' sum, in units of --clip", RULE)
     delta: float = setting(1e-5, number(lambda value: 0 < value < 1, "between 0 and 1"),
                            "the δ at which ε is reported", RULE)
 # fmt: on

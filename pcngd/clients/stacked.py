@@ -17,6 +17,7 @@ from pcngd.clients.work import Job, Orders, Results
 from pcngd.rules import RULES
 from pcngd.rules.clients import CLIENT_RULES
 from pcngd.rules.combine import mean, unit_length, unit_norm
+from pcngd.training.optimiser import within_range
 from pcngd.training.trainer import Trainer
 
 # Each activation, and its backward pass from the gradient and the output.
@@ -75,7 +76,8 @@ class Stacked:
         self.layers, self.train_split, self.loss = layers, trainer.splits["train"], trainer.method.loss
         self.weights = Flat(trainer.parameters, trainer.parameters[0])
         self.normalises = RULES[trainer.settings.local_rule].combine is unit_norm
-        self.decay, self.device = trainer.settings.weight_decay, trainer.machine.device
+        self.decay = within_range(trainer.settings.weight_decay, trainer.machine.dtype)
+        self.device = trainer.machine.device
         room = CPU_WEIGHTS if self.device.type == "cpu" else GPU_WEIGHTS
         self.most_clients, self.most_rows = room // trainer.anatomy.parameters, trainer.method.most_rows or 1
 
@@ -153,9 +155,13 @@ class Dense:
         return torch.baddbmm(self.bias[:, None], self.inputs, self.weight.mT)
 
     def descend(self, gradient: Tensor, rate: float, decay: float) -> None:
-        self.weight.baddbmm_(gradient.mT, self.inputs, beta=1 - rate * decay, alpha=-rate)
+        if decay:  # within the gradient: a factor of 1 − rate·decay can round to 1
+            self.weight.add_(self.weight.baddbmm(gradient.mT, self.inputs, beta=decay), alpha=-rate)
+        else:
+            self.weight.baddbmm_(gradient.mT, self.inputs, alpha=-rate)
         if self.bias is not None:
-            (self.bias.mul_(1 - rate * decay) if decay else self.bias).add_(gradient.sum(1), alpha=-rate)
+            total = gradient.sum(1)
+            self.bias.add_(total.add_(self.bias, alpha=decay) if decay else total, alpha=-rate)
 
     def products(self, gradient: Tensor) -> Tensor:
         """Between every two examples' gradients of this layer: (δ·δ′)(x·x′ + 1)."""

@@ -100,7 +100,9 @@ class ClientTrainer(Trainer[Round]):
         if self.by_class:
             sums = GradientMatrix(totals.vectors, self.parameters)
             return sums.weighted_sum(unit_length(sums.norms))
-        return Gradient.from_flat(totals.vectors[0] / (orders.rates[0] or 1), self.parameters)
+        return Gradient.from_flat(
+            totals.vectors[0] / max(orders.rates[0], torch.finfo(self.machine.dtype).tiny), self.parameters
+        )
 
     def update(self, direction: Gradient) -> None:
         done, orders, totals, spread = self._pending
@@ -198,6 +200,13 @@ class ClientTrainer(Trainer[Round]):
         if settings.noise and self.buffers.tensors:
             raise BadInput(
                 f"{settings.Architecture} has statistics (BatchNorm?) that --noise would not hide; use GroupNorm."
+            )
+        sizes = self.clients.sizes[self.clients.sizes > 0]
+        normalises_rows = any(type(layer) is nn.BatchNorm1d and layer.training for layer in self.model.modules())
+        if normalises_rows and (sizes // -(-sizes // settings.BS)).min() == 1:
+            raise BadInput(
+                f"a client would have a batch of one example, which the BatchNorm1d of {settings.Architecture} cannot "
+                "take; use GroupNorm, or larger clients and batches."
             )
         if self.by_class or settings.local_rule == "PCNSGD+R":
             cause = "this rule holds every class's gradient"

@@ -102,7 +102,8 @@ def set_up_machine(settings: Settings) -> Machine:
         return Machine(device, settings.precision)
     if not distributed.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, timeout=timedelta(seconds=settings.patience))
+        with explain_lost_process(settings.patience):
+            distributed.init_process_group(backend, timeout=timedelta(seconds=settings.patience))
         atexit.register(distributed.destroy_process_group)
     return Machine(device, settings.precision, distributed.get_rank(), processes)
 
@@ -129,6 +130,8 @@ def keep_freed_memory() -> None:
 def explain_lost_process(patience: float) -> Iterator[None]:
     try:
         yield
+    except RunFailed:
+        raise
     except RuntimeError as error:
         if isinstance(error, distributed.DistError) or "gloo" in str(error).lower():
             raise RunFailed(

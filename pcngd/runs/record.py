@@ -23,10 +23,12 @@ from pcngd.runs.folder import RunFolder, Stored
 from pcngd.runs.machine import explain_lack_of_memory, explain_lost_process
 from pcngd.runs.naming import run_path
 from pcngd.runs.progress import Progress, closing_table
+from pcngd.runs.settings import FIELDS, spelling
 from pcngd.training.trainer import Trainer
 
 # A GPU is asked whether the run has diverged only this often, since the host must wait for the answer.
 STEPS_BETWEEN_CHECKS = 100
+OWN_TO_A_MACHINE = ("FolderName", "DataFolder", "device", "wandb")
 
 
 class RunRecord:
@@ -50,6 +52,7 @@ class RunRecord:
         with ExitStack() as stack:
             stack.callback(self.folder.release)
             stack.enter_context(explain_lost_process(self.settings.patience))
+            self._check_that_processes_agree()
             stored = self.machine.from_first(self._claim)
             self.rows[:] = stored.rows
             self._announce(stored)
@@ -129,6 +132,18 @@ class RunRecord:
             self.folder.save_checkpoint(self.config, state)
         self._saved_step = self.trainer.step
         self._last_checkpoint = self._lap = time.monotonic()
+
+    def _check_that_processes_agree(self) -> None:
+        shared = [name for name in (*FIELDS, "data_fingerprint") if name not in OWN_TO_A_MACHINE]
+        configs = self.machine.to_first({name: self.config[name] for name in shared})
+
+        def compare() -> None:
+            for rank, config in enumerate(configs):
+                for name in (name for name in shared if config[name] != self.config[name]):
+                    what = "other data" if name == "data_fingerprint" else f"another {spelling(name)}"
+                    raise BadInput(f"process {rank} has {what} than the first; give all the same command and data.")
+
+        self.machine.from_first(compare)
 
     def _claim(self) -> Stored:
         self.folder.acquire()
