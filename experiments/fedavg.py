@@ -13,7 +13,7 @@ from experiments.study import Study
 from pcngd.clients.trainer import ClientTrainer
 
 GOAL, MOST_ROUNDS, REPLICAS = 0.97, 1500, (1, 2, 3)
-RATES = {10: (0.05, 0.1, 0.025), 600: (0.2, 0.4, 0.1)}  # by batch size; 600 is a whole client
+RATES = {10: (0.1, 0.2, 0.05), 600: (0.4, 0.8, 0.2)}  # by batch size; 600 is a whole client
 CODECS = [
     {"compress": "quantize:8"},
     {"compress": "quantize:2"},
