@@ -8,6 +8,7 @@ from experiments.study import Arm, Study
 BASELINE_LOSSES = ["inverse-frequency", "effective-number", "focal", "balanced-softmax"]
 # The second round gives every contestant these.
 EXTRAS = {"momentum": 0.9, "schedule": "cosine", "augment": "crop+flip"}
+TIMED_STEPS = 100
 
 
 def arms(small: bool) -> list[Arm]:
@@ -31,7 +32,8 @@ def arms(small: bool) -> list[Arm]:
 if __name__ == "__main__":
     study = Study(__doc__)
     contestants = arms(study.small)
-    # Runs side by side slow each other down, so each contestant is timed once more, alone.
+    # Runs side by side slow each other down, so each contestant is timed alone, over a short run.
     for arm, rate in zip(contestants, study.run(contestants), strict=True):
         alone = Arm(f"{arm.folder}-seconds", arm.params)
-        study.measurements(study.params(alone, LR=rate, SampleIndex=1, measurements=0))
+        short = {"steps": TIMED_STEPS} | ({"first_steps": TIMED_STEPS * 3 // 5} if "first_rule" in arm.params else {})
+        study.measurements(study.params(alone, LR=rate, SampleIndex=1, measurements=0, **short))

@@ -29,6 +29,9 @@ def standings(problem: Problem, timed: Problem | None) -> str:
     """Each method at its best learning rate. Losses are the rarest class's, on the training set."""
     rival = next((method.best for method in problem.methods if method.label == RIVAL), problem.methods[0].best)
 
+    # The timed runs are shorter, so only their order tells which method they are.
+    seconds = dict(zip((one.label for one in problem.methods), timed.methods, strict=True)) if timed else {}
+
     def cells(label: str, best: Setting) -> list[str]:
         loss = best.curves("train/loss")[:, :, problem.rarest]
         gain = paired(best.by_seed("macro_recall"), rival.by_seed("macro_recall"))
@@ -39,13 +42,13 @@ def standings(problem: Problem, timed: Problem | None) -> str:
             shown(best.estimate("worst_recall")),
             shown(estimate(loss.max(1) - loss[:, 0]), 1, 2),
             f"{tau} ({best.reached_tau} of {len(best.runs)})",
-            f"{timed.method(label).best.estimate('seconds').mean:.1f}"
+            f"{seconds[label].best.estimate('seconds').mean:.1f}"
             if timed
             else shown(best.estimate("recall_drop")),
         ]
 
     header = ["rule", "LR", "macro recall", "gain", "worst recall", "loss rise", "τ (reached)"]
-    header += ["seconds" if timed else "recall drop"]
+    header += ["seconds for 100 steps" if timed else "recall drop"]
     return markdown(header, (cells(method.label, method.best) for method in problem.methods))
 
 
