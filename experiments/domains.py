@@ -115,14 +115,14 @@ class DomainStudy(Study):
         return [self.last(training, {"LR": 3e-3, **rule}, REPLICAS[0]) for training in self.pacs(2, "pacs-settings")]
 
     def shift(self, training: Training, one: Side, other: Side) -> dict[str, Any]:
-        """The estimate is the same with the sides swapped, so either order serves."""
+        """Saved beside the runs, where the report finds it too."""
         folder = self.root / training.folder
 
         def saved() -> dict[str, Any] | None:
             for path in (folder / output.FOLDER).glob("*.json"):
                 content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
                 sides = [tuple(name.partition("#")[0] for name in content[key]) for key in output.LISTS]
-                if sorted(sides) == sorted([one, other]):
+                if sides == [one, other]:
                     return content
             return None
 
