@@ -75,7 +75,8 @@ def main() -> None:
     race = Race(folder, {"near": objective.is_near})
     params: dict[str, Any] = {"Dataset": "Arrays", "DataFolder": folder / "w8a.npz", "Architecture": "Logistic"}
     params |= {"algorithm": "LocalSGD", "BS": 4, "weight_decay": 2 * objective.decay}
-    steps, rates = {}, {}
+    steps: dict[tuple[int, int], float] = {}
+    rates: dict[tuple[int, int], float] = {}
     for clients in CLIENTS:
         for gap in GAPS:
             # A lone client's path does not depend on H, but is only looked at every H steps.

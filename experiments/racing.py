@@ -33,7 +33,7 @@ class Race:
         params = {**params, "seed": SEED + replica}
         name = json.dumps({key: value for key, value in params.items() if key != "DataFolder"}, sort_keys=True)
         path = self.folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.json"
-        known = json.loads(path.read_text()) if path.exists() else {"met": {}, "tried": 0}
+        known: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {"met": {}, "tried": 0}
         if goal not in known["met"] and known["tried"] < most:
             known = {"params": json.loads(name), **self._run(params, most)}
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -42,9 +42,7 @@ def standings(problem: Problem, timed: Problem | None) -> str:
             shown(best.estimate("worst_recall")),
             shown(estimate(loss.max(1) - loss[:, 0]), 1, 2),
             f"{tau} ({best.reached_tau} of {len(best.runs)})",
-            f"{seconds[label].best.estimate('seconds').mean:.1f}"
-            if timed
-            else shown(best.estimate("recall_drop")),
+            f"{seconds[label].best.estimate('seconds').mean:.1f}" if timed else shown(best.estimate("recall_drop")),
         ]
 
     header = ["rule", "LR", "macro recall", "gain", "worst recall", "loss rise", "τ (reached)"]

@@ -14,10 +14,7 @@ from pcngd.data.images import cache, decoding
 from pcngd.errors import BadInput
 from pcngd.runs.settings import check_params
 
-
-@pytest.fixture(autouse=True)
-def _own_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 @pytest.fixture

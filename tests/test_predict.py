@@ -22,8 +22,7 @@ ROWS = [[f"{x:.2f}" if row else "", "ab"[row % 2], str(LABELS[row])] for row, x 
 
 
 @pytest.fixture(autouse=True)
-def _in_own_folder(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def _in_own_folder(monkeypatch, tmp_path, own_cache):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
 

@@ -16,6 +16,7 @@ from pcngd.gradients.loop import cross_entropy
 from pcngd.pretrained import Backbone
 
 timm = pytest.importorskip("timm", reason="pretrained networks need the optional timm")
+pytestmark = pytest.mark.usefixtures("own_cache")
 NAME = "test_resnet.r160_in1k"
 create_model = timm.create_model
 

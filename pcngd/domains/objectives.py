@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from pcngd.errors import BadInput
 from pcngd.gradients.loop import Loss, cross_entropy
 from pcngd.gradients.shares import widen
+from pcngd.runs.seed import MIXING
 from pcngd.runs.settings import Settings
-
-MIXING = 11  # a stream of the run's seed, apart from those in runs/seed.py
 
 
 @dataclass(frozen=True)

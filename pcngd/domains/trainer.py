@@ -22,8 +22,6 @@ from pcngd.training.augment import augmented
 from pcngd.training.optimiser import Optimiser
 from pcngd.training.trainer import Trainer
 
-OBJECTIVE = 12  # the stream of the run's seed that an objective's own parameters start from
-
 
 def domain_trainer(model: nn.Module, data: Data, settings: Settings, machine: Machine) -> Trainer[Any] | None:
     """None for data without domains."""
@@ -43,7 +41,7 @@ class DomainTrainer(Trainer[DomainBatch]):
         rule, domains = DOMAIN_RULES[settings.algorithm], len(self.grouped.counts)
         task = Task(model, self.anatomy.last_linear, self.method.loss, domains, settings)
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed.derived_seed(self.seed, OBJECTIVE))
+            torch.default_generator.manual_seed(seed.derived_seed(self.seed, seed.OBJECTIVE))
             self.objective: Objective = resolve_name(rule.objective)(task).to(machine.device, machine.dtype)
         self.optimiser = Optimiser([*self.parameters, *self.objective.parameters()], settings)
         self.batches = Batches(self.grouped, self._table(), self.seed)

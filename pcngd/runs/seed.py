@@ -11,7 +11,8 @@ import torch
 
 # Independent streams of one seed.
 DROPOUT, AUGMENTATION = 1, 2
-SELECTION, DEVICES, UPLINK, DOWNLINK, NOISE = range(11, 16)
+SELECTION, DEVICES, UPLINK, DOWNLINK, NOISE = range(11, 16)  # on clients
+MIXING, OBJECTIVE = 11, 12  # under a domain rule, which has no clients
 
 
 def clock_seed() -> int:

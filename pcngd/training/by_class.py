@@ -123,7 +123,7 @@ class ClassTrainer(Trainer[Batch]):
             notice(f"{settings.Architecture} mixes examples, so {name} takes the whole set in one forward pass.")
         if rule.combine is unit_projection:
             self._check_room_for_projections(name)
-        if rule.combine is not mean and settings.loss.startswith(CLASS_WEIGHTS):
+        if rule.combine is not mean and settings.group_by != "domain" and settings.loss.startswith(CLASS_WEIGHTS):
             notice(f"{name} normalises each class's gradient, which cancels the weights of --loss {settings.loss}.")
         compiled = Compiled(self.model, shapes_vary=rule.batches is whole_set) if settings.compile else None
         method = replace(self.method, most_rows=rows, compiled=compiled)
