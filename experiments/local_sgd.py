@@ -60,6 +60,8 @@ def draw(steps: dict[tuple[int, int], float], path: Path) -> None:
         for gap in GAPS:
             axes.plot(CLIENTS, [steps[1, 1] / steps[clients, gap] for clients in CLIENTS], "o-", label=f"H = {gap}")
         axes.set_xticks(CLIENTS, map(str, CLIENTS))
+        axes.set_yticks(CLIENTS, map(str, CLIENTS))
+        axes.minorticks_off()
         axes.legend()
         figure.savefig(path)
 

@@ -118,6 +118,8 @@ def findings(folder: Path, problem: Problem) -> Iterator[str]:
 def figure_of(study: str) -> str | None:
     if study.endswith("small-steps"):
         return None
+    if study == "skewed-clients":
+        return "communication_recall"
     return "loss" if study.endswith(("whole-set", "recovery")) else "overview"
 
 

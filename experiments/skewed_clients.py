@@ -18,7 +18,7 @@ def arms(small: bool) -> list[Arm]:
         local,
         local | {"loss": "balanced-softmax"},
         local | {"local_rule": "SGD+O"},
-        local | {"local_rule": "PCNSGD+O", "LR": 0.03},
+        local | {"local_rule": "PCNSGD+O", "LR": 0.0033},
         problem | {"algorithm": "FedPCN", "BS": 750, "LR": 0.1},
     ]
     return [Arm("skewed-clients", params) for params in contestants]

@@ -67,13 +67,14 @@ class Study:
         return {**common, **arm.params, **changes}
 
     def tune_and_repeat(self, arm: Arm) -> float:
-        rate = self._tune(arm) if arm.tuned else arm.params["LR"]
-        for replica in range(1, arm.replicas + 1):
-            self.score(self.params(arm, LR=rate, SampleIndex=replica))
+        """A rate at which any replica diverges gives way to the next best."""
+        for rate in self._tune(arm) if arm.tuned else [arm.params["LR"]]:
+            if all(self.score(self.params(arm, LR=rate, SampleIndex=n + 1)) >= 0 for n in range(arm.replicas)):
+                break
         return float(rate)
 
-    def _tune(self, arm: Arm) -> float:
-        """Four trials on replica 1: a guess, a third of it, three times it, and one more where the best points."""
+    def _tune(self, arm: Arm) -> list[float]:
+        """The best first, of four trials on replica 1: a guess, a third of it, three times it, and where the best points."""
         guess = arm.params["LR"]
         low, high = _rounded(guess / GRID_STEP), _rounded(guess * GRID_STEP)
         scores = {rate: self.score(self.params(arm, LR=rate, SampleIndex=1)) for rate in (low, guess, high)}
@@ -81,7 +82,7 @@ class Study:
         beyond = {low: low / GRID_STEP, high: high * GRID_STEP}
         last = _rounded(beyond.get(best) or math.sqrt(guess * max(low, high, key=scores.__getitem__)))
         scores[last] = self.score(self.params(arm, LR=last, SampleIndex=1))
-        return float(max(sorted(scores), key=scores.__getitem__))
+        return sorted(scores, key=lambda rate: (-scores[rate], rate))
 
     def score(self, params: Mapping[str, Any]) -> float:
         """Its validation macro recall at the last step; −1 if it diverged."""
