@@ -83,7 +83,7 @@ def test_a_lost_process_ends_the_run_with_one_message_and_the_run_resumes(tmp_pa
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
-    settings = SMALL | CASES[0] | {"precision": "fp64", "patience": 10}
+    settings = SMALL | CASES[0] | {"precision": "fp64", "patience": 12 if fate == "frozen" else 600}
     command = runs.command(tmp_path / "two", rounds=10**6, **settings)
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     first, second = (subprocess.Popen(command, env=os.environ | place | {"RANK": rank}, **pipes) for rank in "01")
