@@ -74,7 +74,7 @@ class Study:
         return float(rate)
 
     def _tune(self, arm: Arm) -> list[float]:
-        """The best first, of four trials on replica 1: a guess, a third of it, three times it, and where the best points."""
+        """Four trials on replica 1, the best first: a guess, a third of it, thrice it, and where the best points."""
         guess = arm.params["LR"]
         low, high = _rounded(guess / GRID_STEP), _rounded(guess * GRID_STEP)
         scores = {rate: self.score(self.params(arm, LR=rate, SampleIndex=1)) for rate in (low, guess, high)}
