@@ -61,7 +61,7 @@ def single_steps(problem: Problem) -> Iterator[str]:
         if method.label == "GD":
             pulls = best.curves("grad/norm")[:, single] * problem.counts
             cosine = best.curves("grad/cosine[0]")[:, single, 1:]
-            predicted = 1 + pulls[:, :, ::-1] / pulls * cosine > 0
+            predicted = pulls + pulls[:, :, ::-1] * cosine > 0  # times the norm, which can be zero
             yield (
                 f"{where}: the sign of 1 + C·cos α was right in {(predicted == fell).sum()} of {fell.size} cases, "
                 f"of which it foretold a rise in {(~predicted).sum()}."

@@ -1,34 +1,26 @@
 """The life of a run in its folder: beginning or resuming, checkpoints, measurements, the end."""
 
-import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from platform import python_version
 from typing import Any
 
-import pcngd
 from pcngd.dashboards import Dashboards
-from pcngd.data import BUILT_IN
 from pcngd.errors import BadInput, Interrupted, RunFailed, say
 from pcngd.measures.measurer import Measurer
 from pcngd.runs import files
-from pcngd.runs.command_line import command_for
+from pcngd.runs.config import check_that_processes_agree, config_of
 from pcngd.runs.folder import RunFolder, Stored
 from pcngd.runs.machine import explain_lack_of_memory, explain_lost_process
 from pcngd.runs.naming import run_path
 from pcngd.runs.progress import Progress, closing_table
-from pcngd.runs.settings import FIELDS, spelling
 from pcngd.training.trainer import Trainer
 
 # A GPU is asked whether the run has diverged only this often, since the host must wait for the answer.
 STEPS_BETWEEN_CHECKS = 100
-OWN_TO_A_MACHINE = ("FolderName", "DataFolder", "device", "wandb")
 
 
 class RunRecord:
@@ -39,7 +31,7 @@ class RunRecord:
         self.settings, self.machine = trainer.settings, trainer.machine
         self.folder = RunFolder(run_path(self.settings))
         self.writes = self.machine.rank == 0
-        self.config = self._config()
+        self.config = config_of(trainer, measurer.gradients.sample_sizes)
         self.dashboards = Dashboards(self.settings, self.folder.path, self.config)
         self.has_work = False
         self.seconds = 0.0  # spent in steps
@@ -52,7 +44,7 @@ class RunRecord:
         with ExitStack() as stack:
             stack.callback(self.folder.release)
             stack.enter_context(explain_lost_process(self.settings.patience))
-            self._check_that_processes_agree()
+            check_that_processes_agree(self.config, self.machine)
             stored = self.machine.from_first(self._claim)
             self.rows[:] = stored.rows
             self._announce(stored)
@@ -133,18 +125,6 @@ class RunRecord:
         self._saved_step = self.trainer.step
         self._last_checkpoint = self._lap = time.monotonic()
 
-    def _check_that_processes_agree(self) -> None:
-        shared = [name for name in (*FIELDS, "data_fingerprint") if name not in OWN_TO_A_MACHINE]
-        configs = self.machine.to_first({name: self.config[name] for name in shared})
-
-        def compare() -> None:
-            for rank, config in enumerate(configs):
-                for name in (name for name in shared if config[name] != self.config[name]):
-                    what = "other data" if name == "data_fingerprint" else f"another {spelling(name)}"
-                    raise BadInput(f"process {rank} has {what} than the first; give all the same command and data.")
-
-        self.machine.from_first(compare)
-
     def _claim(self) -> Stored:
         self.folder.acquire()
         return self.folder.read(self.config, self.trainer.budget)
@@ -209,36 +189,3 @@ class RunRecord:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
-
-    def _config(self) -> dict[str, Any]:
-        trainer, data = self.trainer, self.trainer.data
-        return {
-            "format": files.FORMAT,
-            **asdict(self.settings),
-            "classes": data.names,
-            "class_selection": self.settings.classes,
-            "class_counts": data.counts,
-            "input_shape": data.shape,
-            "preprocessing": data.preprocessing,
-            "data_path": None if self.settings.Dataset in BUILT_IN else os.path.realpath(self.settings.DataFolder),
-            "data_fingerprint": data.fingerprint,
-            "budget": trainer.budget,
-            "steps_per_epoch": trainer.steps_per_epoch,
-            **trainer.own_config(),
-            "gradient_examples": self.measurer.gradients.sample_sizes,
-            "device": str(self.machine.device),
-            "device_name": self.machine.name(),
-            "processes": self.machine.processes,
-            "versions": {"python": python_version(), "pcngd": pcngd.__version__, **_versions()},
-            "command": command_for(self.settings),
-        }
-
-
-def _versions() -> dict[str, str]:
-    found = {}
-    for library in ("torch", "numpy", "scikit-learn", "tensorboard", "wandb"):
-        try:
-            found[library] = version(library)
-        except PackageNotFoundError:
-            continue
-    return found
