@@ -19,13 +19,13 @@ from pcngd.gradients.loop import Gradient
 from pcngd.measures.measurer import Measurer
 from pcngd.pretrained import Backbone, fill_backbone, prepare_for_backbone, with_features
 from pcngd.runs import files
-from pcngd.runs.checks import integer
+from pcngd.runs.checks import integer, is_pretrained
 from pcngd.runs.folder import RunFolder, load_tensors
 from pcngd.runs.machine import Machine, explain_lack_of_memory, set_up_machine
 from pcngd.runs.naming import run_path
 from pcngd.runs.record import RunRecord
 from pcngd.runs.seed import clock_seed, seed_everything
-from pcngd.runs.settings import Settings, check_params, is_pretrained
+from pcngd.runs.settings import Settings, check_params
 from pcngd.training.kinds import trainer_for
 
 __all__ = ["CNN", "MLP", "NETS", "VGG16", "Bricks", "Linear", "MultiPerceptron", "Net", "NetSpec", "NetVariables"]

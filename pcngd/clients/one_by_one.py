@@ -11,13 +11,11 @@ from pcngd.clients.batches import PADDING
 from pcngd.clients.weights import Flat, changing_buffers
 from pcngd.clients.work import Job, Orders, Results
 from pcngd.data.loaders import batch_of
-from pcngd.gradients.batch import Batch, BatchGradients
+from pcngd.gradients.batch import BatchGradients
 from pcngd.gradients.loop import Gradient, Weigh
 from pcngd.gradients.matrix import GradientMatrix
 from pcngd.rules import RULES
 from pcngd.rules.clients import CLIENT_RULES
-from pcngd.runs import seed
-from pcngd.training.augment import augmented
 from pcngd.training.optimiser import within_range
 from pcngd.training.trainer import Trainer
 from pcngd.training.whole_set import WholeSet
@@ -70,7 +68,9 @@ class OneByOne:
         for step, rows in enumerate(job.rows):
             if iterates is not None and orders.iterate_weights:
                 iterates.add_(self.weights.read(), alpha=orders.iterate_weights[step])
-            batch = self._batch(rows, (orders.round, job.client, step))
+            key = (orders.round, job.client, step)
+            trainer.seed_dropout(*key)
+            batch = trainer.augmented(batch_of(self.train_split, rows[rows != PADDING]), *key)
             gradients = (KeptGradients if self.by_class else BatchGradients)(trainer.model, batch, self.method)
             with trainer.machine.autocast():
                 if self.by_class:
@@ -83,13 +83,6 @@ class OneByOne:
             return Results([job.client], None, change, buffers, None if iterates is None else iterates[None])
         classes = self.train_split.classes_among(job.rows[job.rows != PADDING])
         return Results([job.client] * len(classes), classes, sums[classes], buffers, None)
-
-    def _batch(self, rows: np.ndarray, key: tuple[int, ...]) -> Batch:
-        trainer, batch = self.trainer, batch_of(self.train_split, rows[rows != PADDING])
-        seed.seed_device(trainer.machine.device, seed.derived_seed(trainer.seed, seed.DROPOUT, *key))
-        if self.settings.augment == "none":
-            return batch
-        return augmented(batch, self.settings.augment, seed.derived_seed(trainer.seed, seed.AUGMENTATION, *key))
 
     @torch.no_grad()
     def _step(self, direction: Gradient, rate: float) -> None:

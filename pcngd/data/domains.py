@@ -12,7 +12,8 @@ from pcngd.data.source import UNKNOWN, Examples, Source
 from pcngd.data.wording import some_of
 from pcngd.domains.settings import WHERE_DOMAINS_ARE, flip_probabilities, needs_domains
 from pcngd.errors import BadInput, notice
-from pcngd.runs.settings import Settings, is_pretrained
+from pcngd.runs.checks import is_pretrained
+from pcngd.runs.settings import Settings
 
 HELD_OUT_PART = 6  # of each training domain, for validation
 

@@ -4,7 +4,7 @@ A network has a folder of small files, each written whole: an interrupted pass k
 """
 
 import hashlib
-import os
+import io
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +16,7 @@ from tqdm import tqdm
 from pcngd.data.images.cache import cache_folder
 from pcngd.data.source import Examples
 from pcngd.errors import BadInput, notice, say
+from pcngd.runs.files import write_atomically
 
 IMAGES_IN_A_FILE = 512
 KEY_BYTES = 16
@@ -61,15 +62,13 @@ def _read(folder: Path, wanted: set[bytes]) -> dict[bytes, np.ndarray]:
 def _add(
     folder: Path, new: dict[bytes, int], compute: Callable[[np.ndarray], np.ndarray], known: dict[bytes, np.ndarray]
 ) -> None:
-    waiting, partial = list(new), folder / "partial"
+    waiting = list(new)
     with tqdm(total=len(new), unit="image", leave=False, disable=None) as progress:
         for start in range(0, len(waiting), IMAGES_IN_A_FILE):
             keys = waiting[start : start + IMAGES_IN_A_FILE]
             features = compute(np.array([new[key] for key in keys]))
-            with partial.open("wb") as file:
-                np.savez(file, keys=np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES), features=features)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(folder / f"{keys[0].hex()}.npz")
+            packed = io.BytesIO()
+            np.savez(packed, keys=np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES), features=features)
+            write_atomically(folder / f"{keys[0].hex()}.npz", packed.getbuffer())
             known.update(zip(keys, features, strict=True))
             progress.update(len(keys))

@@ -14,7 +14,7 @@ from pcngd.data.images.listing import files_below, is_image
 from pcngd.data.source import Inputs
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
-from pcngd.runs.settings import is_pretrained
+from pcngd.runs.checks import is_pretrained
 
 NUMBERS_AT_ONCE, MOST_AT_ONCE = 2**18, 256
 

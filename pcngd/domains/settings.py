@@ -71,7 +71,7 @@ def check_domain_settings(settings: Settings) -> None:
     for name in ("blue", "subsample", "domain_size"):
         if getattr(settings, name) and settings.Dataset != "ColoredMNIST":
             raise BadInput(f"{option(name)} is for the Dataset ColoredMNIST, not {settings.Dataset}; leave it out.")
-    if settings.head_width and not settings.Architecture.strip().lower().startswith("timm:"):
+    if settings.head_width and not checks.is_pretrained(settings.Architecture):
         raise BadInput("--head-width is for an Architecture timm:NAME; leave it out, or use one such as MLP:256.")
     for name in ("first_rule", "compile"):
         if getattr(settings, name) and settings.algorithm in DOMAIN_RULES:

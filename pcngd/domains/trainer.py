@@ -18,7 +18,6 @@ from pcngd.rules.domains import DOMAIN_RULES
 from pcngd.runs import seed
 from pcngd.runs.machine import Machine
 from pcngd.runs.settings import Settings
-from pcngd.training.augment import augmented
 from pcngd.training.optimiser import Optimiser
 from pcngd.training.trainer import Trainer
 
@@ -53,14 +52,12 @@ class DomainTrainer(Trainer[DomainBatch]):
             notice(f"the run ends within --irm-warmup {settings.irm_warmup}, so the penalty's weight stays 1.")
 
     def draw_batch(self) -> DomainBatch:
-        settings = self.settings
-        batch = whole_batch(self.grouped) if settings.whole_set else self.batches.at(self.step)
-        if settings.augment != "none":
-            batch = augmented(batch, settings.augment, seed.derived_seed(self.seed, seed.AUGMENTATION, self.step))
+        plain = whole_batch(self.grouped) if self.settings.whole_set else self.batches.at(self.step)
+        batch = self.augmented(plain, self.step)
         return DomainBatch(*batch.fetch(range(sum(batch.sizes))), batch.sizes)
 
     def direction(self, batch: DomainBatch) -> Gradient:
-        seed.seed_device(self.machine.device, seed.derived_seed(self.seed, seed.DROPOUT, self.step, self.machine.rank))
+        self.seed_dropout(self.step, self.machine.rank)
         with torch.enable_grad(), self.machine.autocast():
             value = self.objective(batch, self.step)
         self.note_finite(value.isfinite())

@@ -11,7 +11,7 @@ from pcngd.report.runs import LeftOut
 from pcngd.report.selection import Method
 from pcngd.report.shift_files import Shift, command_for_shift, read_shifts
 from pcngd.report.statistics import Estimate, estimate, mean_of_known
-from pcngd.runs.settings import is_pretrained
+from pcngd.runs.checks import is_pretrained
 
 
 @dataclass(frozen=True, eq=False)

@@ -99,3 +99,7 @@ def switch(value: Any, name: str) -> bool:
 def device(value: Any, name: str) -> str:
     spelled = str(value).strip().lower()
     return spelled if re.fullmatch(r"cuda:[0-9]{1,3}", spelled) else choose(value, ["auto", "cpu", "cuda"], "device")
+
+
+def is_pretrained(architecture: str) -> bool:
+    return architecture.strip().lower().startswith("timm:")

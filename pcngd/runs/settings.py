@@ -13,7 +13,7 @@ from pcngd.rules import RULES
 from pcngd.rules.clients import CLIENT_RULES
 from pcngd.rules.domains import DOMAIN_RULES
 from pcngd.runs import checks
-from pcngd.runs.checks import Check, below_one, fraction, integer, not_negative, number, one_of, positive
+from pcngd.runs.checks import Check, below_one, fraction, integer, is_pretrained, not_negative, number, one_of, positive
 from pcngd.runs.declare import DATA, NETWORK, RULE, option, setting
 
 ALGORITHMS = [*RULES, *CLIENT_RULES, *DOMAIN_RULES]
@@ -129,10 +129,6 @@ def check_params(params: Mapping[str, Any]) -> Settings:
     check_client_settings(settings)
     check_domain_settings(settings)
     return settings
-
-
-def is_pretrained(architecture: str) -> bool:
-    return architecture.strip().lower().startswith("timm:")
 
 
 def _check_together(settings: Settings) -> None:

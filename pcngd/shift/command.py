@@ -13,9 +13,10 @@ from pcngd.clients.settings import ClientSettings
 from pcngd.data import BUILT_IN, WITH_DOMAINS
 from pcngd.errors import BadInput, notice, say
 from pcngd.runs import checks, files
+from pcngd.runs.checks import is_pretrained
 from pcngd.runs.command_line import Parser
 from pcngd.runs.declare import DATA, option
-from pcngd.runs.settings import FIELDS, Settings, check_params, is_pretrained
+from pcngd.runs.settings import FIELDS, Settings, check_params
 from pcngd.shift.sample import FEWEST_OF_A_SIDE, MOST_EXAMPLES
 
 # A run's own data options, so that the shift is that of the run's data.

@@ -14,7 +14,8 @@ from pcngd.data.prepare import blocks
 from pcngd.data.source import Examples, Source
 from pcngd.errors import BadInput, notice
 from pcngd.pretrained import at_backbone_size, cached_features
-from pcngd.runs.settings import Settings, is_pretrained
+from pcngd.runs.checks import is_pretrained
+from pcngd.runs.settings import Settings
 from pcngd.shift.sample import Side, TooFew, check_limit, halves, thinned
 
 HALVES = ("half 1", "half 2")

@@ -7,8 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from pcngd.runs.checks import is_pretrained
 from pcngd.runs.declare import DATA
-from pcngd.runs.settings import FIELDS, Settings, is_pretrained
+from pcngd.runs.settings import FIELDS, Settings
 from pcngd.shift.comparison import Comparison
 from pcngd.shift.estimate import SHIFTS, Reading, Shift
 

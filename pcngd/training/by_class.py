@@ -19,10 +19,8 @@ from pcngd.gradients.loop import Gradient
 from pcngd.rules import RULES, Rule
 from pcngd.rules.batches import whole_set
 from pcngd.rules.combine import mean, unit_projection
-from pcngd.runs import seed
 from pcngd.runs.machine import Machine
 from pcngd.runs.settings import Settings
-from pcngd.training.augment import augmented
 from pcngd.training.losses import CLASS_WEIGHTS
 from pcngd.training.trainer import Trainer
 from pcngd.training.whole_set import WholeSet
@@ -58,14 +56,11 @@ class ClassTrainer(Trainer[Batch]):
         return self.first_phase if self.first_phase and self.step < (self.settings.first_steps or 0) else self.phase
 
     def draw_batch(self) -> Batch:
-        batch = self.current_phase().batches.at(self.step)
-        if self.settings.augment == "none":
-            return batch
-        return augmented(batch, self.settings.augment, seed.derived_seed(self.seed, seed.AUGMENTATION, self.step))
+        return self.augmented(self.current_phase().batches.at(self.step), self.step)
 
     def direction(self, batch: Batch) -> Gradient:
         phase = self.current_phase()
-        seed.seed_device(self.machine.device, seed.derived_seed(self.seed, seed.DROPOUT, self.step, self.machine.rank))
+        self.seed_dropout(self.step, self.machine.rank)
         gradients = BatchGradients(self.model, batch, phase.method)
         with self.machine.autocast():
             direction = phase.rule.combine(gradients, self.whole_set)

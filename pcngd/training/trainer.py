@@ -14,8 +14,10 @@ from pcngd.errors import BadInput
 from pcngd.gradients.batch import Batch, Method
 from pcngd.gradients.engine import trainable
 from pcngd.gradients.loop import Gradient
+from pcngd.runs import seed
 from pcngd.runs.machine import Machine
 from pcngd.runs.settings import Settings
+from pcngd.training.augment import augmented
 from pcngd.training.losses import make_loss
 from pcngd.training.network import examine
 from pcngd.training.optimiser import Optimiser, schedule_factor
@@ -90,6 +92,15 @@ class Trainer(ABC, Generic[Drawn]):
 
     def schedule(self, step: int) -> float:
         return schedule_factor(self.settings.schedule, step, self.settings.horizon or self.budget)
+
+    def augmented(self, batch: Batch, *key: int) -> Batch:
+        """As --augment asks. The draws depend on the run's seed and on `key` alone."""
+        if self.settings.augment == "none":
+            return batch
+        return augmented(batch, self.settings.augment, seed.derived_seed(self.seed, seed.AUGMENTATION, *key))
+
+    def seed_dropout(self, *key: int) -> None:
+        seed.seed_device(self.machine.device, seed.derived_seed(self.seed, seed.DROPOUT, *key))
 
     def next_batch_by_class(self) -> Batch | None:
         """For `grad/projection`, where the next step has one batch that is a sample of each class."""
