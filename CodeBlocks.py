@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from pcngd.data.prepare import Data, prepare
 from pcngd.domains.settings import notice_idle_options
 from pcngd.errors import BadInput, choose, notice
-from pcngd.gradients.loop import Gradient
+from pcngd.gradients.gradient import Gradient
 from pcngd.measures.measurer import Measurer
 from pcngd.pretrained import Backbone, fill_backbone, prepare_for_backbone, with_features
 from pcngd.runs import files

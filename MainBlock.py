@@ -58,6 +58,7 @@ DEFAULTS: dict[str, Any] = {
     "device": "auto",
     "precision": "fp32",
     "engine": "auto",
+    "batch_norm": "exact",
     "compile": False,
     "patience": 600.0,
 }

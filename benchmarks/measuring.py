@@ -51,6 +51,13 @@ class PeakMemory:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
 
 
+def return_freed_memory() -> None:
+    """Has glibc map each tensor on its own, so that what the process holds is what its tensors hold."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**14)
+
+
 def run_command(command: Sequence[str], environment: Mapping[str, str] | None = None) -> tuple[float, float]:
     """Its seconds, and its peak memory in MiB."""
     start = time.perf_counter()

@@ -89,6 +89,26 @@ def opacus(model: nn.Module) -> Direction:
     return direction
 
 
+def opacus_ghost(model: nn.Module) -> Direction:
+    """Ghost norms, then a weighted pass. These are the examples' norms, so this is a cost and not our direction."""
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping
+
+    wrapped = GradSampleModuleFastGradientClipping(model, loss_reduction="sum")
+
+    def direction(inputs: Tensor, targets: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        wrapped.zero_grad(set_to_none=True)
+        losses = F.cross_entropy(wrapped(inputs), targets, reduction="none")
+        losses.sum().backward(retain_graph=True)
+        weights = wrapped.get_clipping_coef()
+        model.zero_grad()
+        wrapped.disable_hooks()
+        losses.backward(weights)
+        wrapped.enable_hooks()
+        return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+
+    return direction
+
+
 def torchjd_jacobian(model: nn.Module) -> Direction:
     """The Jacobian of the classes' losses."""
     from torchjd.autojac import jac
@@ -133,10 +153,10 @@ def _members(targets: Tensor) -> Tensor:
     return targets.unique_consecutive()[:, None] == targets
 
 
-def _whole_classes(sizes: Sequence[int], most_rows: int) -> Iterator[slice]:
+def _whole_classes(sizes: Sequence[int], max_rows: int) -> Iterator[slice]:
     start = 0
     for end, next_end in pairwise([*accumulate(sizes), float("inf")]):
-        if next_end - start > most_rows:
+        if next_end - start > max_rows:
             yield slice(start, int(end))
             start = int(end)
 

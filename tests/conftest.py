@@ -28,6 +28,15 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-models", action="store_true", help="check the engine on all listed architectures")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-models"):
+        items[:] = [item for item in items if not item.get_closest_marker("all_models")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

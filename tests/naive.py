@@ -13,7 +13,7 @@ def flat(tensors):
 
 
 def flat_grad(model):
-    return flat(torch.zeros_like(p) if p.grad is None else p.grad for p in trainable(model))
+    return flat(torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trainable(model))
 
 
 def gradient(value, model):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import CodeBlocks
 import pcngd
 from pcngd.data.prepare import prepare
-from pcngd.gradients.pieces import plan
+from pcngd.gradients.microbatches import plan
 from pcngd.runs.machine import Machine
 from pcngd.runs.settings import check_params
 from pcngd.training.by_class import ClassTrainer
@@ -74,9 +74,9 @@ def test_compiled_steps_equal_uncompiled_ones(params):
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.integers(1, 40), st.integers(1, 6))
-def test_processes_split_a_batch_evenly_and_share_few_classes(sizes, most_rows, processes):
-    plans = [plan(tuple(sizes), most_rows, True, rank, processes) for rank in range(processes)]
-    rows = [[row for piece in (*one.packs, *one.lones) for row in piece.rows] for one in plans]
+def test_processes_split_a_batch_evenly_and_share_few_classes(sizes, max_rows, processes):
+    plans = [plan(tuple(sizes), max_rows, True, rank, processes) for rank in range(processes)]
+    rows = [[row for piece in (*one.together, *one.alone) for row in piece.rows] for one in plans]
     assert sorted(row for mine in rows for row in mine) == list(range(sum(sizes)))
     assert max(map(len, rows)) - min(map(len, rows)) <= 1 and len(plans[0].shared) < processes
 

@@ -11,8 +11,8 @@ import CodeBlocks
 import MainBlock
 from pcngd.errors import BadInput
 from pcngd.gradients.engine import forward
+from pcngd.gradients.gradient import cross_entropy
 from pcngd.gradients.groups import consecutive_groups
-from pcngd.gradients.loop import cross_entropy
 from pcngd.pretrained import Backbone
 
 timm = pytest.importorskip("timm", reason="pretrained networks need the optional timm")
@@ -86,8 +86,10 @@ def test_resuming_and_loading_need_no_download(hub, grey, tmp_path, monkeypatch,
 def test_resnet18_is_wholly_on_the_fast_path_in_training_mode():
     net = CodeBlocks.Pretrained(CodeBlocks.NetSpec("timm:resnet18.a1_in1k", (3, 32, 32), 2)).train()
     groups = consecutive_groups((2, 2), torch.device("cpu"))
-    done = forward(net, torch.randn(4, 3, 32, 32), torch.tensor([0, 0, 1, 1]), cross_entropy, groups)
-    assert (done.slow, done.fast) == ([], set(net.parameters()))
+    done = forward(
+        net, torch.randn(4, 3, 32, 32), torch.tensor([0, 0, 1, 1]), cross_entropy, groups, [*net.parameters()]
+    )
+    assert done.slowdown is None
 
 
 def test_the_published_weights_are_the_ones_trained_from(tmp_path):

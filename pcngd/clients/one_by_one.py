@@ -12,8 +12,9 @@ from pcngd.clients.weights import Flat, changing_buffers
 from pcngd.clients.work import Job, Orders, Results
 from pcngd.data.loaders import batch_of
 from pcngd.gradients.batch import BatchGradients
-from pcngd.gradients.loop import Gradient, Weigh
+from pcngd.gradients.gradient import Gradient
 from pcngd.gradients.matrix import GradientMatrix
+from pcngd.gradients.weighting import unit_length
 from pcngd.rules import RULES
 from pcngd.rules.clients import CLIENT_RULES
 from pcngd.training.optimiser import within_range
@@ -31,10 +32,10 @@ class KeptGradients(BatchGradients):
         return self.kept
 
     def total(self, weight: float) -> Gradient:
-        return self.weighted_sum(lambda norms: torch.full_like(norms, weight))
+        return self.matrix().weighted_sum(torch.full_like(self.matrix().norms, weight))
 
-    def weighted_sum(self, weigh: Weigh) -> Gradient:
-        return self.matrix().weighted_sum(weigh(self.matrix().norms))
+    def normalised_sum(self) -> Gradient:
+        return self.matrix().weighted_sum(unit_length(self.matrix().norms))
 
 
 class OneByOne:
@@ -42,8 +43,8 @@ class OneByOne:
         self.trainer, self.settings, self.shares = trainer, trainer.settings, shares
         self.rule, self.by_class = RULES[self.settings.local_rule], CLIENT_RULES[self.settings.algorithm].by_class
         self.train_split, anatomy = trainer.splits["train"], trainer.anatomy
-        rows = None if anatomy.couples_examples or anatomy.has_dropout else trainer.method.most_rows
-        self.method = replace(trainer.method, most_rows=rows, rank=0, processes=1)
+        rows = None if anatomy.couples_examples or anatomy.has_dropout else trainer.method.max_rows
+        self.method = replace(trainer.method, max_rows=rows, rank=0, processes=1)
         self.weights = Flat(trainer.parameters, trainer.parameters[0])
         self.buffers = Flat(changing_buffers(trainer.model, floating=True), trainer.parameters[0])
         self.counters = changing_buffers(trainer.model, floating=False)

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from pcngd.clients.batches import PADDING
 from pcngd.clients.weights import Flat
 from pcngd.clients.work import Job, Orders, Results
+from pcngd.gradients.weighting import unit_length
 from pcngd.rules import RULES
 from pcngd.rules.clients import CLIENT_RULES
-from pcngd.rules.combine import mean, unit_length, unit_norm
+from pcngd.rules.combine import mean, unit_norm
 from pcngd.training.optimiser import within_range
 from pcngd.training.trainer import Trainer
 
@@ -79,7 +80,7 @@ class Stacked:
         self.decay = within_range(trainer.settings.weight_decay, trainer.machine.dtype)
         self.device = trainer.machine.device
         room = CPU_WEIGHTS if self.device.type == "cpu" else GPU_WEIGHTS
-        self.most_clients, self.most_rows = room // trainer.anatomy.parameters, trainer.method.most_rows or 1
+        self.most_clients, self.max_rows = room // trainer.anatomy.parameters, trainer.method.max_rows or 1
 
     def train(self, jobs: Sequence[Job], orders: Orders) -> Iterator[Results]:
         stack: list[Job] = []
@@ -93,7 +94,7 @@ class Stacked:
 
     def _has_room(self, clients: int, widest: int, width: int) -> bool:
         """Padding a small batch to the size of a much larger one would waste more than stacking saves."""
-        return clients < min(self.most_clients, self.most_rows // widest) and widest <= 2 * max(width, 16)
+        return clients < min(self.most_clients, self.max_rows // widest) and widest <= 2 * max(width, 16)
 
     @torch.no_grad()
     def _train(self, jobs: list[Job], orders: Orders) -> Results:

@@ -23,10 +23,10 @@ from pcngd.clients.work import Job, Orders
 from pcngd.data.prepare import Data
 from pcngd.domains.groups import domain_accuracies, domain_config
 from pcngd.errors import BadInput
-from pcngd.gradients.loop import Gradient
+from pcngd.gradients.gradient import Gradient
 from pcngd.gradients.matrix import GradientMatrix
+from pcngd.gradients.weighting import unit_length
 from pcngd.rules.clients import CLIENT_RULES
-from pcngd.rules.combine import unit_length
 from pcngd.runs import seed
 from pcngd.runs.machine import Machine
 from pcngd.runs.settings import Settings
@@ -189,7 +189,7 @@ class ClientTrainer(Trainer[Round]):
         with evaluating(self.model), self.machine.autocast():
             for place in np.flatnonzero(self.clients.is_here[candidates]):
                 share = torch.from_numpy(self.clients.shares[candidates[place]]).to(device)
-                for inputs, targets in map(train.take, share.split(self.method.most_rows or 1)):
+                for inputs, targets in map(train.take, share.split(self.method.max_rows or 1)):
                     totals[place] += self.method.loss(self.model(inputs), targets).sum()
         self.machine.add_processes(totals)
         means: np.ndarray = totals.cpu().numpy() / self.clients.sizes[candidates]

@@ -12,7 +12,7 @@ from torch import Tensor
 from pcngd.data.prepare import blocks
 from pcngd.data.source import Examples
 from pcngd.errors import notice
-from pcngd.gradients.pieces import even_chunks, share_of
+from pcngd.gradients.microbatches import even_chunks, share_of
 from pcngd.runs.machine import Machine
 
 # A split that would take more of the device's memory than this stays where it is.

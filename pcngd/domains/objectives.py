@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from pcngd.errors import BadInput
-from pcngd.gradients.loop import Loss, cross_entropy
-from pcngd.gradients.shares import widen
+from pcngd.gradients.gradient import Loss, cross_entropy
+from pcngd.gradients.precision import upcast
 from pcngd.runs.seed import MIXING
 from pcngd.runs.settings import Settings
 
@@ -76,7 +76,7 @@ class IRM(Objective):
         self.penalties = nn.Buffer(torch.full((task.domains,), torch.nan))
 
     def forward(self, batch: DomainBatch, step: int) -> Tensor:
-        logits = widen(self.task.network(batch.inputs))
+        logits = upcast(self.task.network(batch.inputs))
         w = logits.new_ones(len(logits), 1, requires_grad=True)  # one for each example, so one pass serves all domains
         losses = self.task.loss(w * logits, batch.targets)
         (slopes,) = torch.autograd.grad(losses.sum(), w, create_graph=True)

@@ -13,7 +13,7 @@ from pcngd.domains.groups import Regrouped, domain_accuracies, domain_config, tr
 from pcngd.domains.normalised import PooledTrainer, RegroupedTrainer
 from pcngd.domains.objectives import DomainBatch, Objective, Task
 from pcngd.errors import BadInput, notice
-from pcngd.gradients.loop import Gradient, gradient_of
+from pcngd.gradients.gradient import Gradient, gradient_of
 from pcngd.rules.domains import DOMAIN_RULES
 from pcngd.runs import seed
 from pcngd.runs.machine import Machine

@@ -1,171 +1,190 @@
-"""The one-pass engine: every group's gradient from one forward and one backward pass.
+"""The engine: every group's gradient from one forward and one backward pass. docs/engine.md explains it."""
 
-The backward pass computes only the gradients δ of the layers' outputs. Row i of δ belongs to
-example i, so each layer's rule gets the groups' norms, and then their weighted sum, from δ and the
-layer's input. A parameter that no rule covers exactly gets one backward pass for each group.
-"""
-
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations_with_replacement
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pcngd.gradients.backward_pass import collect_terms, statistics_held
+from pcngd.gradients.gradient import Gradient, Loss, checked_losses, gradient_of
+from pcngd.gradients.graph import BATCH_NORM, Graph, Trace
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.independence import independent_taps
-from pcngd.gradients.loop import Gradient, Loss, Weigh, gradient_of
-from pcngd.gradients.shares import Formed, Share, full_precision, widen
-from pcngd.gradients.tape import Tap, Tape, walk
+from pcngd.gradients.parts import Looped, Part, chunks_of, heavy_shared_parameters, parts_of
+from pcngd.gradients.precision import full_precision, product_rounding
+from pcngd.gradients.watch import Watch
 
-# A Gram sum below this fraction of its terms has lost too many digits to be trusted.
+# A ghost norm whose square is below this fraction of its mass has lost too many digits to be trusted.
 CANCELLED = 1e-2
-# A weight used twice has its groups' gradients formed, if they hold no more numbers than this.
-MOST_FORMED = 2**27
+# The Gram matrix is made from this many numbers of one part's group gradients at a time.
+GRAM_NUMBERS = 2**26
+MOST_NAMED = 3
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Slowdown:
+    """Why some parameters cost a pass for each group."""
+
+    cause: str
+    parameters: list[Tensor]
+
+    def message(self, model: nn.Module, approximate: str) -> str:
+        """`approximate` is how the caller spells that choice for BatchNorm."""
+        slow = set(self.parameters)
+        names = [name for name, parameter in model.named_parameters() if parameter in slow]
+        listed = ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED))
+        way_out = "freeze these parameters, or write that operation so that each example keeps its own row"
+        if self.cause == BATCH_NORM:
+            way_out = f"use GroupNorm, put BatchNorm in evaluation mode, or ask for {approximate}"
+        elif any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            way_out += " (give a recurrent layer padded sequences, not packed ones, and do not checkpoint it)"
+        return (
+            f"the gradients of {listed} cost a backward pass for each group, since {self.cause}. "
+            f"The result is exact. For one pass, {way_out}."
+        )
+
+
 class Pass:
-    """A forward pass over a batch, ready to give its groups' gradients."""
+    """The groups' gradients g_l of one batch. Everything by group is in the caller's order."""
 
-    logits: Any
-    losses: Tensor
-    groups: Groups
-    taps: list[Tap]
-    fast: set[Tensor]  # parameters that the taps cover
-    slow: list[Tensor]
+    def __init__(self, logits: Any, losses: Tensor, groups: Groups, parts: list[Part]) -> None:
+        self.logits, self.losses, self.groups, self.parts = logits, losses, groups, parts
+        self.slowdown: Slowdown | None = None
+        self.sparse: Callable[[], set[Tensor]] = set  # the parameters to which autograd gives a sparse gradient
+        self._cancelled: list[int] = []
 
-    def weighted_sum(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
-        """Σ_l weigh(‖g_l‖)·g_l, and the norms."""
+    @cached_property
+    def norms(self) -> Tensor:
+        """In fp64. Where ghost norms cannot be checked, they are upper bounds, so that no step is too long."""
         with full_precision(self.losses):
-            shares = self._shares(must_form=False)
-            squares = sum((share.squared_norms for share in shares.values()), self._zeros())
-            cancelled, margin = self._doubts(shares, squares)
-            own_passes, squares = Gradient(), squares.clamp(min=0)
-            for group in range(self.groups.count) if self.slow else cancelled:
-                gradient = self.one_group(group, [*self.slow, *shares] if group in cancelled else self.slow)
-                squares[group] = gradient.squared_norm() + (0 if group in cancelled else squares[group])
-                own_passes.add(gradient, weigh(squares[group].sqrt() + margin[group]))
-            norms = squares.sqrt()
-            weights = weigh(norms + margin)
-            if cancelled:
-                weights[cancelled] = 0
-            total = Gradient((parameter, share.weighted_sum(weights)) for parameter, share in shares.items())
-            total.add(own_passes)
-            return total, norms
+            squares = [one for part in self.parts for one in part.squares()]
+            if not squares:
+                return self.losses.new_zeros(self.groups.count, dtype=torch.float64)
+            total = torch.stack([one.values for one in squares]).sum(0, dtype=torch.float64).clamp_(min=0)
+            masses = [one.mass for one in squares if one.mass is not None]
+            norms = self._guarded(total, torch.stack(masses).sum(0)) if masses else total.sqrt()
+            return self.groups.in_callers_order(norms)
 
-    def stacked(self) -> Gradient:
-        """Every group's gradient, along a new first dimension of each parameter."""
+    def weighted_sum(self, weights: Tensor) -> Gradient:
+        """Σ_l weights[l]·g_l. It comes last: each part is freed as soon as it has been added up."""
         with full_precision(self.losses):
-            stacks = Gradient((parameter, share.stacked()) for parameter, share in self._shares(must_form=True).items())
-            for group in range(self.groups.count if self.slow else 0):
-                for parameter, part in self.one_group(group, self.slow).items():
-                    if parameter not in stacks:
-                        stacks[parameter] = part.new_zeros(self.groups.count, *part.shape)
-                    stacks[parameter][group] = part
-            return stacks
+            weights = self.groups.in_engines_order(weights.to(self._dtype()))
+            total, apart = Gradient(), Gradient()
+            for group in self._cancelled:
+                apart.add(self._materialised(group), weights[group])
+            if self._cancelled:
+                weights = weights.index_fill(0, torch.tensor(self._cancelled), 0)
+            while self.parts:
+                total.update(self.parts.pop().weighted_sum(weights))
+            if not apart:
+                return total
+            apart.add(total.dense())
+            return apart
 
-    def one_group(self, group: int, parameters: list[Tensor]) -> Gradient:
-        """By a backward pass of its own, through the joint forward pass."""
-        return gradient_of(self.losses, parameters, self.groups.ids == group, keep_graph=True)
+    def gram(self) -> Tensor:
+        """The inner products of every two g_l."""
+        with full_precision(self.losses):
+            gram = self.losses.new_zeros(self.groups.count, self.groups.count, dtype=self._dtype())
+            for part in self.parts:
+                for rows, columns in combinations_with_replacement(
+                    chunks_of(self.groups, part.size(), GRAM_NUMBERS), 2
+                ):
+                    left = part.stack(rows)
+                    right = left if rows == columns else part.stack(columns)
+                    for parameter in left:
+                        products = left[parameter].reshape(len(rows), -1) @ right[parameter].reshape(len(columns), -1).T
+                        gram[rows.start : rows.stop, columns.start : columns.stop] += products
+            symmetric = gram.triu() + gram.triu(1).T
+            return self.groups.in_callers_order(self.groups.in_callers_order(symmetric).T)
 
-    def _doubts(self, shares: dict[Tensor, Share], squares: Tensor) -> tuple[list[int], Tensor]:
-        """The groups whose Gram sums cancelled, which get a pass of their own, and a margin for each norm."""
-        masses = [share.gram_mass for share in shares.values() if share.gram_mass is not None]
-        if not masses:
-            return [], self._zeros()
-        mass = sum(masses, self._zeros())
-        if self.groups.can_branch:
-            return (squares < CANCELLED * mass).nonzero().flatten().tolist(), self._zeros()
-        # Gram sums are in fp64 here. The margin is for rounding in the weighted sum, so that a
-        # gradient which cancels gives a shorter step, and never a longer one.
-        return [], 4 * max(
-            torch.finfo(torch.promote_types(tap.dtype, torch.float32)).eps for tap in self.taps
-        ) * mass.sqrt()
+    def write_rows(self, columns: dict[Tensor, Tensor], rows: Tensor) -> None:
+        """Puts g_l, flattened, in row `rows[l]` of each parameter's columns of a matrix."""
+        with full_precision(self.losses):
+            rows = self.groups.in_engines_order(rows)
+            for part in self.parts:
+                for parameter, stack in part.stack(range(self.groups.count)).items():
+                    flat = stack.reshape(len(rows), -1).to(columns[parameter].dtype)
+                    columns[parameter].index_copy_(0, rows, flat)
 
-    def _zeros(self) -> Tensor:
-        return self.losses.new_zeros(self.groups.count, dtype=torch.float64)
+    def gradient(self, group: int) -> Gradient:
+        places = self.groups.places
+        with full_precision(self.losses):
+            return self._materialised(group if places is None else places.tolist().index(group))
 
-    def _shares(self, must_form: bool) -> dict[Tensor, Share]:
-        uses = Counter(parameter for tap in self.taps for parameter in tap.parameters())
-        shares: dict[Tensor, Share] = {}
-        for tap, delta in self._deltas():
-            for parameter in tap.parameters():
-                if parameter not in self.fast:
-                    continue
-                if parameter is tap.call.weight:
-                    share = tap.call.weight_share(delta, self.groups, must_form or uses[parameter] > 1)
-                else:
-                    share = Formed(self.groups.add_up(tap.call.bias_rows(delta, len(self.losses))))
-                shares[parameter] = (
-                    Formed(shares[parameter].stacked() + share.stacked()) if parameter in shares else share
-                )
-        return shares
+    def _dtype(self) -> torch.dtype:
+        is_double = any(parameter.dtype == torch.float64 for part in self.parts for parameter in part.parameters)
+        return torch.float64 if is_double else torch.float32
 
-    def _deltas(self) -> Iterator[tuple[Tap, Tensor]]:
-        if not self.taps:
-            return
-        edges: list[Any] = [tap.edge for tap in self.taps]
-        deltas = list(torch.autograd.grad(self.losses, edges, torch.ones_like(self.losses), True, allow_unused=True))
-        for tap in self.taps:
-            delta = deltas.pop(0)  # so that it is freed once its layer is done
-            if delta is not None:
-                yield tap, widen(delta)
+    def _materialised(self, group: int) -> Gradient:
+        stacks = (part.stack(range(group, group + 1)) for part in self.parts)
+        return Gradient((parameter, stack[0]) for some in stacks for parameter, stack in some.items())
+
+    def _guarded(self, squares: Tensor, mass: Tensor) -> Tensor:
+        if not self.groups.can_branch:
+            # One margin for the rounding of the ghost norms, and one for that of the weighted sum.
+            eps = torch.finfo(mass.dtype).eps
+            return (squares + 16 * eps * mass).sqrt() + 2 * product_rounding(mass) * mass.sqrt()
+        self._cancelled = (squares < CANCELLED * mass).nonzero().flatten().tolist()
+        norms = squares.sqrt()
+        for group in self._cancelled:
+            norms[group] = self._materialised(group).norm()
+        return norms
+
+
+class ApproximatePass(Pass):
+    """Norms with BatchNorm's statistics held constant; then one true backward pass of the weighted losses."""
+
+    parameters: Sequence[Tensor]
+
+    def weighted_sum(self, weights: Tensor) -> Gradient:
+        self.parts = []  # makes room
+        with full_precision(self.losses):
+            total, by_example = Gradient(), self.groups.in_engines_order(weights)[self.groups.ids]
+            total.add(gradient_of(self.losses, self.parameters, by_example))
+            return total
 
 
 def forward(
-    model: nn.Module,
+    model: Callable[[Any], Any],
     inputs: Any,
     targets: Any,
     loss: Loss,
     groups: Groups,
-    use_rules: bool = True,
-    parameters: list[Tensor] | None = None,
+    parameters: Sequence[Tensor],
+    one_pass: bool = True,
+    approximate: bool = False,
 ) -> Pass:
-    """Runs the model, and sorts its parameters into those with an exact fast rule and the rest."""
-    parameters = parameters or trainable(model)
-    examples = len(groups.ids)
-    with torch.enable_grad():
-        with Tape(parameters if use_rules else [], examples) as tape:
-            logits = model(inputs)
-        losses = checked_losses(loss(logits, targets), examples)
-    graph = walk(losses, tape.taps)
-    if any(node.name() == "CheckpointFunctionBackward" for node in graph.nodes):
-        raise ValueError("reentrant checkpointing hides its parameters from autograd; pass use_reentrant=False")
-    if any(isinstance(leaf, nn.Parameter) for leaf in graph.other_uses.difference(parameters)):
-        raise ValueError(
-            "the loss depends on a parameter outside the model, which would get no gradient; "
-            "make it part of the model, or detach what it computes"
-        )
-
-    # A hook on a parameter acts only in autograd's own pass.
-    slow = {parameter for parameter in parameters if parameter in graph.other_uses or parameter._backward_hooks}
-    uses = Counter(parameter for tap in graph.taps for parameter in tap.parameters())
-    slow.update(p for p, times in uses.items() if times > 1 and p.numel() * groups.count > MOST_FORMED)
-    for tap, independent in zip(graph.taps, independent_taps(model, losses, graph, groups), strict=True):
-        if not independent or tap.call.input._version != tap.input_version:
-            slow.update(tap.parameters())
-    taps = [tap for tap in graph.taps if not slow.issuperset(tap.parameters())]
-    return Pass(logits, losses, groups, taps, set(uses) - slow, [p for p in parameters if p in slow])
+    """Runs the model forward and backward. Without `one_pass`, every parameter takes the slow way."""
+    with torch.enable_grad(), Watch() as watch:
+        logits = model(inputs)
+        losses = loss(logits, targets)
+    graph = Graph(checked_losses(losses, len(groups.ids)), parameters)
+    done = Pass(logits, losses, groups, [])
+    if groups.count == 1 or len(losses) == 1:
+        done.parts = [Looped(parameters, losses, groups, is_linear=False)]
+    else:
+        trace = Trace(graph, watch, len(losses), hold_statistics=approximate)
+        if trace.held:
+            done = ApproximatePass(logits, losses, groups, [])
+            done.parameters = parameters
+        done.parts, done.slowdown = _parts(losses, groups, trace, one_pass)
+    done.sparse = graph.sparse_parameters
+    return done
 
 
-def trainable(model: nn.Module) -> list[Tensor]:
-    parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not parameters:
-        raise ValueError("the model has no trainable parameter; set requires_grad on at least one")
-    if any(parameter.is_complex() for parameter in parameters):
-        raise ValueError("complex parameters are not supported; store them as pairs of reals (torch.view_as_real)")
-    return parameters
-
-
-def checked_losses(losses: Tensor, examples: int) -> Tensor:
-    if not isinstance(losses, Tensor) or losses.shape != (examples,):
-        found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
-        raise ValueError(
-            f"loss must return one value for each of the {examples} examples, not {found}; "
-            "use reduction='none', and sum over any further dimensions"
-        )
-    if not losses.requires_grad:
-        raise ValueError("the loss does not depend on any trainable parameter; is it detached, or in inference mode?")
-    return losses
+def _parts(losses: Tensor, groups: Groups, trace: Trace, one_pass: bool) -> tuple[list[Part], Slowdown | None]:
+    if not one_pass:
+        trace.block(trace.graph.root[0], "the loop was asked for")
+    with full_precision(losses), statistics_held(trace.held):
+        terms = collect_terms(losses, groups, trace, keep_graph=bool(trace.held or trace.slow_parameters()))
+        parts = list(parts_of(terms, trace, groups))
+    slow = trace.slow_parameters()
+    if slow:
+        is_linear = not (trace.hooked or trace.graph.has_custom_functions)
+        parts.append(Looped(list(slow), losses, groups, is_linear, trace.held))
+        return parts, Slowdown(next(iter(slow.values())), list(slow)) if one_pass else None
+    heavy = heavy_shared_parameters(trace, groups)
+    return parts, Slowdown("all examples share a large tensor that is computed from them", heavy) if heavy else None

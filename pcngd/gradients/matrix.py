@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pcngd.gradients.loop import Gradient
-from pcngd.gradients.shares import full_precision
+from pcngd.gradients.gradient import Gradient
+from pcngd.gradients.precision import full_precision, upcast
 
 # Sums run over this many columns in the rows' precision, and from there on in fp64.
 COLUMNS_AT_ONCE = 2**14
@@ -21,10 +21,21 @@ class GradientMatrix:
         with full_precision(self.rows):
             return Gradient.from_flat(weights.to(self.rows.dtype) @ self.rows, self.parameters)
 
+    def gram(self) -> Tensor:
+        with full_precision(self.rows):
+            return self.rows @ self.rows.T
+
     def cosines_with(self, other: "GradientMatrix") -> Tensor:
         """Between each group's two gradients; 0 where one of them is zero."""
         lengths = (self.norms * other.norms).clamp(min=torch.finfo(torch.float64).tiny)
         return (row_products(self.rows, other.rows) / lengths).clamp(-1, 1)
+
+
+def zero_matrix(rows: int, parameters: Sequence[Tensor]) -> tuple[Tensor, dict[Tensor, Tensor]]:
+    """Room for some groups' gradients, and each parameter's columns of it."""
+    widths = [parameter.numel() for parameter in parameters]
+    matrix = upcast(parameters[0].new_zeros(0)).new_zeros(rows, sum(widths))
+    return matrix, dict(zip(parameters, matrix.split(widths, dim=1), strict=True))
 
 
 def cosine_matrix(rows: Tensor) -> Tensor:

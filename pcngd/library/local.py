@@ -1,21 +1,41 @@
-"""This process's batch, taken whole or in chunks."""
+"""This process's batch, taken whole or in chunks. Groups are counted among those that are present."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pcngd.gradients import engine
+from pcngd.gradients import engine, independence
 from pcngd.gradients.batch import Batch, BatchGradients, Method
-from pcngd.gradients.groups import Groups, consecutive_groups
-from pcngd.gradients.loop import Gradient, Loss, Weigh
-from pcngd.gradients.shares import widen
+from pcngd.gradients.gradient import Gradient, Loss, checked_losses
+from pcngd.gradients.graph import Graph
+from pcngd.gradients.groups import Groups
+from pcngd.gradients.matrix import zero_matrix
+from pcngd.gradients.weighting import GroupGradients, Weigh
 from pcngd.library.nested import map_tensors, take_rows
 
 
+@dataclass(frozen=True)
+class Work:
+    model: nn.Module
+    run: Callable[[Any], Any]  # the model on its inputs
+    inputs: Any
+    targets: Any
+    loss: Loss
+    parameters: list[Tensor]
+
+
 class LocalBatch(Protocol):
-    def weighted_sum(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
-        """Σ_l weigh(‖g_l‖)·g_l, and the norms."""
+    slowdown: engine.Slowdown | None
+    sparse: set[Tensor]  # the parameters to which autograd gives a sparse gradient
+
+    def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
+        """The weighted sum, and the norms."""
+
+    def at_once(self) -> GroupGradients: ...
 
     def rows(self, groups: range) -> Tensor:
         """These groups' gradients, flattened."""
@@ -25,86 +45,110 @@ class LocalBatch(Protocol):
 
 
 class Whole:
-    def __init__(self, model: nn.Module, inputs: Any, targets: Any, loss: Loss, groups: Groups) -> None:
-        self.parameters = engine.trainable(model)
-        self.done = engine.forward(model, inputs, targets, loss, groups, parameters=self.parameters)
+    def __init__(self, work: Work, groups: Groups, approximate: bool) -> None:
+        self.parameters = work.parameters
+        self.done = engine.forward(
+            work.run, work.inputs, work.targets, work.loss, groups, work.parameters, approximate=approximate
+        )
+        self.slowdown, self.sparse = self.done.slowdown, self.done.sparse()
 
-    def weighted_sum(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
-        return self.done.weighted_sum(weigh)
+    def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
+        return self.done.weighted_sum(weigh(self.done.norms, slice(None))), self.done.norms
+
+    def at_once(self) -> GroupGradients:
+        return self.done
 
     def rows(self, groups: range) -> Tensor:
         if len(groups) < self.done.groups.count:
-            return torch.stack([self.done.one_group(group, self.parameters).flat(self.parameters) for group in groups])
-        stacks = self.done.stacked()
-        parts = (stacks[p] if p in stacks else widen(p.new_zeros(len(groups), *p.shape)) for p in self.parameters)
-        return torch.cat([part.reshape(len(groups), -1) for part in parts], dim=1)
+            return torch.stack([self.done.gradient(group).flat(self.parameters) for group in groups])
+        rows, columns = zero_matrix(len(groups), self.parameters)
+        self.done.write_rows(columns, torch.arange(len(groups), device=rows.device))
+        return rows
 
     def outputs(self) -> tuple[Tensor, Any]:
         return self.done.losses.detach(), map_tensors(Tensor.detach, self.done.logits)
 
 
 class Chunked:
-    def __init__(self, model: nn.Module, inputs: Any, targets: Any, loss: Loss, groups: Groups, size: int) -> None:
-        self.model, self.inputs, self.targets, self.loss = model, inputs, targets, loss
-        self.ids, self.count, self.device = groups.ids.cpu(), groups.count, groups.ids.device
-        self.method = Method(self._noted_loss, size)
-        self._taken: list[Tensor] = []
-        self._results: list[tuple[Tensor, Any]] = []
-        self._refuse_coupling()
+    def __init__(self, work: Work, ids: np.ndarray, size: int) -> None:
+        self.work, self.ids, self.count = work, torch.from_numpy(ids), int(ids.max()) + 1
+        self.method = Method(work.parameters, self._noted_loss, size, when_slow=self._note_slowdown)
+        self.slowdown: engine.Slowdown | None = None
+        self.sparse: set[Tensor] = set()
+        self._taken: tuple[int, ...] = ()
+        self._results: dict[tuple[int, ...], tuple[Tensor, Any]] = {}
+        self._expected_losses = self._check_independence(size)
 
-    def weighted_sum(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
-        gradients = self._gradients(range(self.count))
-        return gradients.weighted_sum(weigh), gradients.norms
+    def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
+        return self._gradients(range(self.count)).sweep(weigh)
+
+    def at_once(self) -> GroupGradients:
+        return self._gradients(range(self.count)).at_once()
 
     def rows(self, groups: range) -> Tensor:
         return self._gradients(groups).matrix().rows
 
     def outputs(self) -> tuple[Tensor, Any]:
-        back = torch.cat(self._taken).argsort()
-        losses, logits = map_tensors(lambda *parts: torch.cat(parts)[back.to(parts[0].device)], *self._results)
+        taken = [row for rows in self._results for row in rows]
+        places = torch.from_numpy(np.unique(taken, return_index=True)[1])
+        losses, logits = map_tensors(
+            lambda *parts: torch.cat(parts)[places.to(parts[0].device)], *self._results.values()
+        )
+        self._require(self._expected_losses is None or self._agree(losses, self._expected_losses))
         return losses, logits
 
     def _gradients(self, groups: range) -> BatchGradients:
         members = ((self.ids >= groups.start) & (self.ids < groups.stop)).nonzero().flatten()
         order = members[self.ids[members].argsort(stable=True)]
-        numbers, sizes = self.ids[order].unique(return_counts=True)
 
         def fetch(rows: range) -> tuple[Any, Any]:
-            self._taken.append(order[rows.start : rows.stop])
-            return self._take(self.inputs, self._taken[-1]), self._take(self.targets, self._taken[-1])
+            self._taken = tuple(order[rows.start : rows.stop].tolist())
+            return self._take(order[rows.start : rows.stop])
 
-        batch = Batch(fetch, tuple(sizes.tolist()), (numbers - groups.start).to(self.device), len(groups))
-        return BatchGradients(self.model, batch, self.method)
+        sizes = tuple(self.ids[order].unique(return_counts=True)[1].tolist())
+        numbers = torch.arange(len(groups), device=self.work.parameters[0].device)
+        return BatchGradients(self.work.run, Batch(fetch, sizes, numbers, len(groups)), self.method)
 
-    def _take(self, value: Any, rows: Tensor) -> Any:
-        return take_rows(value, rows, len(self.ids))
+    def _take(self, rows: Tensor) -> tuple[Any, Any]:
+        return take_rows(self.work.inputs, rows, len(self.ids)), take_rows(self.work.targets, rows, len(self.ids))
 
     def _noted_loss(self, logits: Any, targets: Any) -> Tensor:
-        losses = self.loss(logits, targets)
-        self._results.append(map_tensors(Tensor.detach, (losses, logits)))
+        losses = self.work.loss(logits, targets)
+        self._results[self._taken] = map_tensors(Tensor.detach, (losses, logits))
         return losses
 
-    def _refuse_coupling(self) -> None:
-        """The first example's loss must be the same in any company: its own, its group's, another group's."""
-        coupled = any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in self.model.modules())
-        if not coupled:
-            alike = (self.ids == self.ids[0]).long()
-            company = torch.stack([torch.tensor(0), alike.nonzero()[-1, 0], alike.argmin()])
-            alone, mixed = self._trial(torch.zeros_like(company)), self._trial(company)
-            fewer = self.loss(
-                take_rows(alone.logits, torch.arange(2), 3), self._take(self.targets, company[:1].repeat(2))
-            )
-            tolerance = max(1e-5, 4 * torch.finfo(fewer.dtype).eps)
-            others = torch.stack([mixed.losses[0], fewer[0]])
-            coupled = not torch.allclose(others, alone.losses[0], rtol=tolerance, atol=1e-7, equal_nan=True)
-        if coupled:
+    def _note_slowdown(self, slowdown: engine.Slowdown) -> None:
+        self.slowdown = slowdown
+
+    def _losses(self, rows: Tensor) -> Tensor:
+        inputs, targets = self._take(rows)
+        losses = checked_losses(self.work.loss(self.work.run(inputs), targets), len(rows))
+        self.sparse |= Graph(losses, self.work.parameters).sparse_parameters()
+        return losses
+
+    def _check_independence(self, size: int) -> Tensor | None:
+        """Returns the losses that the chunks must give. A model that draws at random is compared here instead."""
+        work = self.work
+        self._require(not independence.has_batch_norm_in_training(work.model))
+        if work.parameters[0].is_meta:
+            return None
+        with independence.trial(work.model) as chance:
+            losses = independence.losses_in(independence.other_company(self.ids, size), self._losses)
+            self._require(independence.sample_is_independent(self._losses, work.parameters, self.ids, size))
+            if not chance.has_acted:
+                return losses
+            by_group = list(self.ids.argsort(stable=True).split(size))
+            self._require(self._agree(independence.losses_in(by_group, self._losses), losses))
+        return None
+
+    def _agree(self, first: Tensor, second: Tensor) -> bool:
+        return independence.same_losses(first, second, self.work.parameters[0])
+
+    @staticmethod
+    def _require(is_independent: bool) -> None:
+        if not is_independent:
             raise ValueError(
                 "this model or loss mixes the examples of a batch or changes with each call (as BatchNorm and "
                 "spectral norm do in training), so chunks would give other gradients; leave chunk_size out, or put "
                 "such layers in evaluation mode"
             )
-
-    def _trial(self, rows: Tensor) -> engine.Pass:
-        inputs, targets = self._take(self.inputs, rows), self._take(self.targets, rows)
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            return engine.forward(self.model, inputs, targets, self.loss, consecutive_groups((3,), self.device), False)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pcngd.data.loaders import batch_of
 from pcngd.errors import notice
 from pcngd.gradients.batch import BatchGradients
-from pcngd.gradients.loop import cross_entropy
+from pcngd.gradients.gradient import cross_entropy
 from pcngd.gradients.matrix import cosine_matrix, row_products
 from pcngd.measures.predictions import MOST_CLASSES_IN_A_MATRIX
 from pcngd.training.trainer import Trainer
@@ -25,7 +25,7 @@ SAMPLE_WORK, SMALLEST_SAMPLE = 5e9, 1024
 class ClassGradients:
     def __init__(self, trainer: Trainer[Any]) -> None:
         self.trainer = trainer
-        self.method = replace(trainer.method, loss=cross_entropy)
+        self.method = replace(trainer.method, loss=cross_entropy, when_slow=lambda slowdown: None)
         train, counts = trainer.splits["train"], np.array(trainer.data.counts)
         wanted = trainer.settings.gradient_sample
         if wanted is None:
@@ -59,7 +59,7 @@ class ClassGradients:
         trainer = self.trainer
         gradients = BatchGradients(trainer.model, self.sample, self.method)
         if not self.holds_all:
-            gradients.weighted_sum(torch.zeros_like)
+            gradients.sweep(lambda norms, places: torch.zeros_like(norms))
         else:
             matrix = gradients.matrix()
             measures["grad/cosine"] = cosine_matrix(matrix.rows)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcngd.gradients.loop import cross_entropy
+from pcngd.gradients.gradient import cross_entropy
 from pcngd.gradients.matrix import cosine_matrix
 from pcngd.training.trainer import Trainer
 
@@ -34,7 +34,7 @@ def measure_split(trainer: Trainer[Any], name: str) -> tuple[dict[str, Tensor | 
     head = head if name == "train" and classes <= MOST_CLASSES_IN_A_MATRIX else None
     features = losses.new_zeros(classes, head.in_features if head else 0)
     with _inputs_of(head) as received:
-        for rows in split.pieces(machine, trainer.method.most_rows or 1):
+        for rows in split.pieces(machine, trainer.method.max_rows or 1):
             where = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
             inputs, targets = split.take(rows)
             logits = trainer.model(inputs)

@@ -6,20 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from pcngd.gradients.batch import BatchGradients
-    from pcngd.gradients.loop import Gradient
+    from pcngd.gradients.gradient import Gradient
     from pcngd.training.whole_set import WholeSet
 
 Combine = Callable[["BatchGradients", "WholeSet"], "Gradient"]
-
-SMALLEST_NORM = 1e-12
-
-
-def unit_length(norms: Tensor) -> Tensor:
-    """The weights that normalise. A zero gradient adds nothing, and a tiny one stays finite."""
-    return 1 / norms.clamp(min=SMALLEST_NORM)
 
 
 def mean(batch: BatchGradients, whole_set: WholeSet) -> Gradient:
@@ -29,10 +20,12 @@ def mean(batch: BatchGradients, whole_set: WholeSet) -> Gradient:
 
 def unit_norm(batch: BatchGradients, whole_set: WholeSet) -> Gradient:
     """Σ g_l / ‖g_l‖"""
-    return batch.weighted_sum(unit_length)
+    return batch.normalised_sum()
 
 
 def unit_projection(batch: BatchGradients, whole_set: WholeSet) -> Gradient:
     """Σ g_l / (p_l ‖g_l‖), with p_l the cosine between g_l and the class's whole-set gradient."""
+    from pcngd.gradients.weighting import unit_length
+
     gradients = batch.matrix()
     return gradients.weighted_sum(unit_length(gradients.norms) / whole_set.projections(gradients))

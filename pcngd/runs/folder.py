@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from pcngd.errors import BadInput, RunFailed
 from pcngd.runs import files
 from pcngd.runs.files import Damaged, Row
+from pcngd.runs.machine import is_out_of_memory
 
 
 @dataclass
@@ -127,7 +128,9 @@ def load_tensors(path: Path) -> dict[str, Any]:
         content = None if broken else torch.load(path, map_location="cpu", weights_only=True)
     except FileNotFoundError:
         raise Damaged(path, "it is missing") from None
-    except Exception:  # a broken archive or pickle can raise nearly anything
+    except Exception as error:  # a broken archive or pickle can raise nearly anything
+        if is_out_of_memory(error):
+            raise RunFailed(f"out of memory while reading {path}, which may be whole; free some memory.") from None
         raise Damaged(path, "it is cut short, or holds more than tensors") from None
     if not isinstance(content, dict):
         raise Damaged(path, "its content does not match its checksums")

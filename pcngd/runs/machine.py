@@ -4,20 +4,28 @@ import atexit
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
-from pcngd.errors import BadInput, RunFailed
+from pcngd.errors import BadInput, RunFailed, notice
 from pcngd.runs.settings import Settings
 
 T = TypeVar("T")
+
+# Gloo, NCCL and the CUDA libraries tell these causes apart only in their messages.
+LOST_PEER = re.compile(r"closed|reset by peer|broken pipe|timed out|timeout|read error|remote process exited", re.I)
+NO_MEMORY = re.compile(r"can't allocate memory|out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED")
+# Below this many multiply-adds in a step's forward pass, a second thread gains nothing, and stalls if its core is busy.
+WORTH_THREADS = 10**7
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ def set_up_machine(settings: Settings) -> Machine:
     device = _device(settings.device, int(os.environ.get("LOCAL_RANK", 0)) if processes > 1 else 0)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        if settings.precision == "bf16" and not torch.cuda.is_bf16_supported():
+        if settings.precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise BadInput(f"{torch.cuda.get_device_name(device)} has no bf16; use --precision fp32.")
         # cuDNN's default would quietly round fp32 to TF32.
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.precision == "bf16"
@@ -111,11 +119,48 @@ def set_up_machine(settings: Settings) -> Machine:
 def _device(asked: str, local_rank: int) -> torch.device:
     if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(asked.partition(":")[2] or local_rank)
-    if index >= torch.cuda.device_count():
-        found = torch.cuda.device_count()
-        raise BadInput(f"--device {asked} needs CUDA GPU number {index}, and torch sees {found}; use --device cpu.")
-    return torch.device("cuda", index)
+    found, neighbours = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if neighbours > max(1, found):  # every process refuses, so that the one that speaks does too
+        fix = f"use --nproc-per-node {found}, or --device cpu" if found else "use --device cpu"
+        raise BadInput(f"{neighbours} processes on this machine need a GPU each, and torch sees {found}; {fix}.")
+    device = torch.device("cuda", int(asked.partition(":")[2] or local_rank))
+    if device.index >= found:
+        raise BadInput(
+            f"--device {asked} needs CUDA GPU number {device.index}, and torch sees {found}; use --device cpu."
+        )
+    fault = _fault_of(device)
+    if fault is None:
+        return device
+    cause = f"torch {torch.__version__} cannot use {device} ({fault})"
+    if asked != "auto" or neighbours > 1:
+        raise BadInput(f"{cause}; install a build of torch for this card and its driver, or use --device cpu.")
+    notice(f"{cause}, so --device auto takes the CPU.", "warning")
+    return torch.device("cpu")
+
+
+@cache
+def _fault_of(device: torch.device) -> str | None:
+    """Torch lists a card even if it has no kernels for it, or the driver is too old."""
+    try:
+        with explain_lack_of_memory(f"{device} is full; end what else runs on it, or choose another --device"):
+            torch.ones(1, device=device).add_(1).item()
+    except RunFailed:
+        raise
+    except (RuntimeError, AssertionError) as error:
+        return str(error).strip().splitlines()[0].rstrip(".")
+    return None
+
+
+@contextmanager
+def threads_for(multiply_adds: float) -> Iterator[None]:
+    """One thread for small steps, unless OMP_NUM_THREADS says otherwise."""
+    before = torch.get_num_threads()
+    if multiply_adds < WORTH_THREADS and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def keep_freed_memory() -> None:
@@ -133,12 +178,18 @@ def explain_lost_process(patience: float) -> Iterator[None]:
     except RunFailed:
         raise
     except RuntimeError as error:
-        if isinstance(error, distributed.DistError) or "gloo" in str(error).lower():
-            raise RunFailed(
-                f"another process has died, or was silent for {patience:g} s (--patience). "
-                "The same command goes on from the last checkpoint."
-            ) from None
-        raise
+        if not (isinstance(error, distributed.DistError) or "gloo" in str(error).lower()):
+            raise
+        if is_out_of_memory(error) or not LOST_PEER.search(str(error)):
+            raise RunFailed(f"the processes cannot work together: {str(error).strip().splitlines()[0]}") from None
+        raise RunFailed(
+            f"another process has died, or was silent for {patience:g} s (--patience). "
+            "The same command goes on from the last checkpoint."
+        ) from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(NO_MEMORY.search(str(error)))
 
 
 @contextmanager
@@ -146,6 +197,6 @@ def explain_lack_of_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise RunFailed(f"out of memory; {advice}.") from None
         raise

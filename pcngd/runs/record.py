@@ -14,7 +14,7 @@ from pcngd.measures.measurer import Measurer
 from pcngd.runs import files
 from pcngd.runs.config import check_that_processes_agree, config_of
 from pcngd.runs.folder import RunFolder, Stored
-from pcngd.runs.machine import explain_lack_of_memory, explain_lost_process
+from pcngd.runs.machine import explain_lack_of_memory, explain_lost_process, is_out_of_memory, threads_for
 from pcngd.runs.naming import run_path
 from pcngd.runs.progress import Progress, closing_table
 from pcngd.training.trainer import Trainer
@@ -52,7 +52,9 @@ class RunRecord:
             if not self.has_work:
                 yield
                 return
-            self._restore(stored)
+            stack.enter_context(threads_for(self.trainer.work_in_a_step()))
+            with explain_lack_of_memory("the checkpoint is whole, so free the device, or resume with --device cpu"):
+                self._restore(stored)
             stack.enter_context(self._deferred_signals())
             stack.enter_context(explain_lack_of_memory("lower BS, or --gradient-sample if it happened while measuring"))
             if self.writes:
@@ -145,7 +147,9 @@ class RunRecord:
             return
         try:
             self.trainer.restore(stored.checkpoint)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise BadInput(
                 f"{self.folder.path / files.CHECKPOINT} does not fit {self.settings.Architecture} as now defined; "
                 "restore the network's definition, or choose another FolderName."

@@ -92,6 +92,8 @@ class CommonSettings:
     device: str = setting("auto", checks.device, "auto, cpu, cuda or cuda:N")
     precision: str = setting("fp32", one_of(["fp32", "fp64", "bf16"]), "fp32, fp64 or bf16", NETWORK)
     engine: str = setting("auto", one_of(["auto", "loop"]), "auto, or loop: one backward pass for each class", NETWORK)
+    batch_norm: str = setting("exact", one_of(["exact", "approximate"]), "class norms under BatchNorm: exact, or "
+                              "approximate in two passes", NETWORK)
     compile: bool = setting(False, checks.switch, "compile the network's training pass", NETWORK, alone=True)
     patience: float = setting(600.0, number(lambda value: 1 <= value <= 1e8, "from 1 to 1e8"),
                               "under torchrun: the seconds after which a silent process counts as dead")

@@ -11,11 +11,8 @@ from pcngd.data.on_device import Split
 from pcngd.data.prepare import Data
 from pcngd.errors import BadInput, notice
 from pcngd.gradients.batch import Batch, BatchGradients, Method
-from pcngd.gradients.compiled import Compiled
-from pcngd.gradients.engine import forward
-from pcngd.gradients.groups import consecutive_groups
-from pcngd.gradients.independence import CONVINCING
-from pcngd.gradients.loop import Gradient
+from pcngd.gradients.compiled import CannotCompile, Compiled
+from pcngd.gradients.gradient import Gradient
 from pcngd.rules import RULES, Rule
 from pcngd.rules.batches import whole_set
 from pcngd.rules.combine import mean, unit_projection
@@ -46,7 +43,7 @@ class ClassTrainer(Trainer[Batch]):
         self.steps_per_epoch = self.batches.steps
         self.budget = settings.epochs * self.batches.steps if settings.steps is None else settings.steps
         self.whole_set = WholeSet(model, whole_batch(self.grouped), self.method, settings)
-        self._check(only_fast_layers=self._probe())
+        self._check()
 
     def grouped_examples(self) -> Split:
         """The training set, sorted by the groups that the rule draws from and normalises."""
@@ -113,7 +110,7 @@ class ClassTrainer(Trainer[Batch]):
         elif anatomy.couples_examples or anatomy.has_dropout or settings.compile:
             rows = None  # one forward pass: both engines get the same masks, and the compiler few shapes
         else:
-            rows = self.method.most_rows
+            rows = self.method.max_rows
         if anatomy.couples_examples and rule.batches is whole_set:
             notice(f"{settings.Architecture} mixes examples, so {name} takes the whole set in one forward pass.")
         if rule.combine is unit_projection:
@@ -121,7 +118,7 @@ class ClassTrainer(Trainer[Batch]):
         if rule.combine is not mean and settings.group_by != "domain" and settings.loss.startswith(CLASS_WEIGHTS):
             notice(f"{name} normalises each class's gradient, which cancels the weights of --loss {settings.loss}.")
         compiled = Compiled(self.model, shapes_vary=rule.batches is whole_set) if settings.compile else None
-        method = replace(self.method, most_rows=rows, compiled=compiled)
+        method = replace(self.method, max_rows=rows, compiled=compiled)
         return Phase(rule, Batches(self.grouped, table, self.seed), method, rate)
 
     def _check_room_for_projections(self, name: str) -> None:
@@ -131,18 +128,14 @@ class ClassTrainer(Trainer[Batch]):
             needed, f"{name} holds every class's gradient", "use PCNSGD+O, fewer classes or a smaller network"
         )
 
-    def _probe(self) -> bool:
-        """Lets the engine examine the network on a small batch, where that is cheap. Are all layers fast?"""
-        if self.anatomy.couples_examples:
-            return False
-        rows = min(CONVINCING, len(self.splits["train"]))
-        groups = consecutive_groups((rows,), self.machine.device)
-        with self.machine.autocast():
-            return not forward(self.model, *self.splits["train"].take(range(rows)), self.method.loss, groups).slow
-
-    def _check(self, only_fast_layers: bool) -> None:
-        if self.settings.compile and not only_fast_layers:
-            raise BadInput(f"--compile needs fast rules for all layers of {self.settings.Architecture}; leave it out.")
+    def _check(self) -> None:
+        if self.phase.method.compiled:
+            train = self.splits["train"]
+            try:
+                with self.machine.autocast():
+                    self.phase.method.compiled.examine(*train.take(range(min(7, len(train)))), self.method.loss)
+            except CannotCompile as cause:
+                raise BadInput(f"--compile cannot take {self.settings.Architecture}: {cause}. Leave it out.") from None
         if self.anatomy.couples_examples and self.machine.processes > 1:
             raise BadInput(
                 f"{self.settings.Architecture} mixes a batch's examples (BatchNorm?), so splitting the batch would "

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pcngd.gradients.loop import Loss, cross_entropy
+from pcngd.gradients.gradient import Loss, cross_entropy
 
 CLASS_WEIGHTS = ("inverse-frequency", "effective-number")
 

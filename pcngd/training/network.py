@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from pcngd.gradients import independence
+from pcngd.gradients.gradient import cross_entropy, trainable
+
 # Activations that a CPU's cache holds, in numbers, and that any GPU has room for.
 CPU_ACTIVATIONS, GPU_ACTIVATIONS = 2**25, 2**28
 
@@ -52,20 +55,30 @@ def examine(model: nn.Module, sample: Tensor) -> Anatomy:
     leaves = [module for module in model.modules() if next(module.children(), None) is None]
     hooks = [module.register_forward_hook(note) for module in leaves]
     with evaluating(model):
-        together = model(sample)
-        for hook in hooks:
-            hook.remove()
-        # With other company, the first example must give the same output.
-        apart = model(torch.cat([sample[:1], 1 - 2 * sample[1:]]))
-    mixes = not sample.is_meta and not torch.allclose(together[0], apart[0], rtol=1e-4, atol=1e-5, equal_nan=True)
+        model(sample)
+    for hook in hooks:
+        hook.remove()
     weighted = [(layer, size) for layer, size in calls if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)]
     parameters = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     return Anatomy(
         parameters,
         sample[0].numel() + sum(size for _, size in calls),
         max(parameters, sum(layer.weight[0].numel() * size for layer, size in weighted)),
-        mixes or any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training for layer in leaves),
+        couples_examples(model, sample),
         any(isinstance(layer, nn.modules.dropout._DropoutNd) and layer.p > 0 for layer in leaves),
         any(not isinstance(layer, nn.Linear) for layer, _ in weighted),
         next((layer for layer, _ in reversed(calls) if isinstance(layer, nn.Linear)), None),
     )
+
+
+def couples_examples(model: nn.Module, sample: Tensor) -> bool:
+    if independence.has_batch_norm_in_training(model) or sample.is_meta:
+        return independence.has_batch_norm_in_training(model)
+    inputs, groups = torch.cat([sample, 1 - 2 * sample]), torch.arange(2 * len(sample)) % 2
+
+    def losses_of(rows: Tensor) -> Tensor:
+        logits = model(inputs[rows])
+        return cross_entropy(logits, groups[rows].to(logits.device))
+
+    with independence.trial(model):
+        return not independence.sample_is_independent(losses_of, trainable(model), groups, len(inputs))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pcngd.gradients.loop import Gradient
+from pcngd.gradients.gradient import Gradient
 from pcngd.runs.settings import Settings
 
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from pcngd.data.loaders import ClassLoader
 from pcngd.data.on_device import Decoder, Split
 from pcngd.data.prepare import Data
-from pcngd.errors import BadInput
+from pcngd.errors import BadInput, notice
 from pcngd.gradients.batch import Batch, Method
-from pcngd.gradients.engine import trainable
-from pcngd.gradients.loop import Gradient
+from pcngd.gradients.engine import Slowdown
+from pcngd.gradients.gradient import Gradient, trainable
 from pcngd.runs import seed
 from pcngd.runs.machine import Machine
 from pcngd.runs.settings import Settings
@@ -53,14 +53,17 @@ class Trainer(ABC, Generic[Drawn]):
         self.parameters = trainable(model)
         self.anatomy = examine(model, self.splits["train"].first_inputs(2))
         self.method = Method(
+            self.parameters,
             make_loss(settings.loss, torch.tensor(data.counts, dtype=machine.dtype).to(machine.device)),
             self.anatomy.rows_at_once(machine.device),
-            settings.engine == "auto",
-            machine.rank,
-            machine.processes,
+            one_pass=settings.engine == "auto",
+            approximate=settings.batch_norm == "approximate",
+            rank=machine.rank,
+            processes=machine.processes,
             fewest_groups=self.anatomy.fewest_groups_for_the_engine(),
-            parameters=self.parameters,
+            when_slow=self._warn_once,
         )
+        self._has_warned = False
         self.optimiser = Optimiser(self.parameters, settings)
         self.step = 0
         # 0: none. Kept on the device, so that a step never waits.
@@ -78,6 +81,10 @@ class Trainer(ABC, Generic[Drawn]):
     def examples_in_budget(self) -> float:
         """Roughly. It decides how many measurements are affordable."""
         return self.budget / self.steps_per_epoch * sum(self.data.counts)
+
+    def work_in_a_step(self) -> float:
+        """The multiply-adds of its forward pass, roughly."""
+        return self.anatomy.multiply_adds * self.examples_in_budget() / max(1, self.budget)
 
     def update(self, direction: Gradient) -> None:
         self.optimiser.step(direction, self.rate())
@@ -117,6 +124,11 @@ class Trainer(ABC, Generic[Drawn]):
     def own_measures(self, right: dict[str, Tensor]) -> dict[str, Any]:
         """What it adds to a measurement. `right` says, by split, which examples the network gets right."""
         return {}
+
+    def _warn_once(self, slowdown: Slowdown) -> None:
+        if not self._has_warned:
+            notice(slowdown.message(self.model, "--batch-norm approximate"), "warning")
+        self._has_warned = True
 
     def note_finite(self, finite: Tensor) -> None:
         self._bad_step.masked_fill_(~finite & (self._bad_step == 0), self.next_step())

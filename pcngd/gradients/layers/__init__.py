@@ -1,23 +1,18 @@
-"""The layers that have a fast rule, by the torch function that computes them.
+"""Rules for the operations that take weights, and for the rest. `rule_for` finds a node's."""
 
-An entry takes that function's arguments and describes the call, or returns None for a use that
-its rule does not cover.
-"""
+from pcngd.gradients.layers import convolution, elementwise, embedding, linear, normalisation, shapes
+from pcngd.gradients.operation import Rule, stem_of
 
-from collections.abc import Callable
-from typing import Any
-
-from torch.nn import functional as F
-
-from pcngd.gradients.layers import convolution, embedding, linear, normalisation
-from pcngd.gradients.layers.call import Call
-
-LAYERS: dict[Callable[..., Any], Callable[..., Call | None]] = {
-    F.linear: linear.linear,
-    F.conv1d: convolution.convolution,
-    F.conv2d: convolution.convolution,
-    F.embedding: embedding.embedding,
-    F.group_norm: normalisation.group_norm,
-    F.layer_norm: normalisation.layer_norm,
-    F.batch_norm: normalisation.batch_norm,
+# By the node's name, which is that of its aten operation.
+RULES: dict[str, Rule] = {
+    **shapes.RULES,
+    **elementwise.RULES,
+    **linear.RULES,
+    **convolution.RULES,
+    **normalisation.RULES,
+    **embedding.RULES,
 }
+
+
+def rule_for(kind: type) -> Rule | None:
+    return RULES.get(stem_of(kind) or "")

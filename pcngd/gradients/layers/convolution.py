@@ -1,172 +1,214 @@
-"""Convolutions in one and two dimensions, grouped and depthwise ones included."""
+"""Convolutions in one to three dimensions: plain, grouped, depthwise and transposed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.layers.call import Call
-from pcngd.gradients.products import Factors, Products
-from pcngd.gradients.shares import Share
-
-Size = int | Sequence[int]
+from pcngd.gradients.layers.normalisation import channel_bias
+from pcngd.gradients.operation import Axis, Flow, Operation, Rule
+from pcngd.gradients.precision import upcast
+from pcngd.gradients.products import Factors, Product
+from pcngd.gradients.terms import PerExample, Term
 
 # On a CPU, the library's own kernel beats products over patches only on large maps with few channels.
 SMALL_MAP, MANY_CHANNELS = 64, 64
-# Multiply-adds that repay the fixed cost of one call of that kernel.
+# Multiply-adds that repay the fixed cost of one call of that kernel. A depthwise one is ten times dearer.
 WORTH_A_CALL = 3e7
 # That kernel takes channels this many at a time, and wastes what a layer lacks.
 VECTOR_WIDTH = 8
+# A depthwise gradient goes position by position on a map this small. The kernel is quick up to this many taps.
+TINY_MAP, FEW_TAPS = 4, 9
 
 
 @dataclass(frozen=True)
-class Axis:
-    """A convolution's geometry along one axis."""
-
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0  # padding
-    after: int = 0
-
-    def live_taps(self, length: int, outputs: int) -> range:
-        """The taps that can meet the map itself. The others see only padding, and have no gradient."""
-        first = max(0, -(((outputs - 1) * self.stride - self.before) // self.dilation))
-        last = min(self.taps - 1, (self.before + length - 1) // self.dilation)
-        return range(first, last + 1) if first <= last else range(self.taps)
-
-
-def convolution(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size | str = 0,
-    dilation: Size = 1,
-    groups: int = 1,
-) -> Call | None:
-    if input.ndim != weight.ndim:
-        return None
-    axes = []
-    for index, taps in enumerate(weight.shape[2:]):
-        spacing = _along(dilation, index)
-        if isinstance(padding, str):
-            padded = spacing * (taps - 1) if padding == "same" else 0
-        else:
-            padded = 2 * _along(padding, index)
-        axes.append(Axis(taps, _along(stride, index), spacing, padded // 2, padded - padded // 2))
-    return ConvolutionCall(input, weight, bias, axes[0] if len(axes) == 2 else Axis(), axes[-1], groups)
-
-
-def _along(size: Size, index: int) -> int:
-    return size if isinstance(size, int) else size[index % len(size)]
-
-
-@dataclass(eq=False)
-class ConvolutionCall(Call):
-    down: Axis
-    across: Axis
+class Geometry:
+    weight_shape: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
     channel_groups: int
 
-    def weight_share(self, delta: Tensor, groups: Groups, must_form: bool) -> Share:
-        return Products(ConvolutionFactors(self, delta), groups, must_form)
+    def __post_init__(self) -> None:
+        for name in ("stride", "padding", "dilation"):  # one value stands for all dimensions
+            values = getattr(self, name)
+            object.__setattr__(self, name, tuple(values) * (len(self.kernel) // len(values)))
+
+    @property
+    def kernel(self) -> Sequence[int]:
+        return self.weight_shape[2:]
+
+    def live_taps(self, input_size: Sequence[int], output_size: Sequence[int]) -> list[range]:
+        """The taps that can meet the map itself. The others see only padding, and have no gradient."""
+        live = []
+        for taps, stride, padding, dilation, length, outputs in zip(
+            self.kernel, self.stride, self.padding, self.dilation, input_size, output_size, strict=True
+        ):
+            first = max(0, -(((outputs - 1) * stride - padding) // dilation))
+            last = min(taps - 1, (padding + length - 1) // dilation)
+            live.append(range(first, last + 1) if first <= last else range(taps))
+        return live
+
+    def margins(self, taps: list[range], input_size: Sequence[int], output_size: Sequence[int]) -> list[int]:
+        """For `F.pad`: what makes a map exactly as large as the part that these taps read."""
+        margins: list[int] = []
+        for dim, live in enumerate(taps):
+            first = live[0] * self.dilation[dim] - self.padding[dim]
+            last = live[-1] * self.dilation[dim] - self.padding[dim] + (output_size[dim] - 1) * self.stride[dim]
+            margins = [-first, last + 1 - input_size[dim], *margins]
+        return margins
+
+    def with_dead_taps(self, kernels: Tensor, taps: list[range]) -> Tensor:
+        """From (…, live taps, channel) to the weight's shape."""
+        dead: list[int] = []
+        for live, count in zip(taps, self.kernel, strict=True):
+            dead = [live.start, count - live.stop, *dead]
+        return (F.pad(kernels, (0, 0, *dead)) if any(dead) else kernels).movedim(-1, -1 - len(taps))
+
+
+def convolution(op: Operation, index: int) -> Flow:
+    if op.axis.dim != 0 or op.is_complex():
+        return None
+    if index != 1:
+        return op.along(0, 0) if index == 0 else channel_bias(op, index)
+    geometry = Geometry(op.input_shape(1), *map(op.argument, ("stride", "padding", "dilation", "groups")))
+    axis, is_transposed = op.axis, op.argument("transposed")
+
+    def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
+        # A transposed convolution is a plain one, read from its output to its input.
+        inputs, grad_outputs = (grad, saved["input"]) if is_transposed else (saved["input"], grad)
+        return weight_term(inputs, grad_outputs, geometry, axis, groups)
+
+    return op.shared(1, term)
+
+
+def weight_term(inputs: Tensor, grad_outputs: Tensor, geometry: Geometry, axis: Axis, groups: Groups) -> Term:
+    examples, shape = len(groups.ids), geometry.weight_shape
+    if shape[1] == 1 and 1 < geometry.channel_groups == shape[0]:
+        work = grad_outputs.numel() * prod(geometry.kernel) / groups.count
+        if prod(geometry.kernel) > FEW_TAPS or 10 * work < WORTH_A_CALL or not inputs.is_cpu:
+            rows = axis.by_example(depthwise_by_image(upcast(inputs), upcast(grad_outputs), geometry), examples)
+            return PerExample((rows.sum(1) if rows.shape[1] > 1 else rows).flatten(1), shape, groups)
+    inputs, grad_outputs = (axis.by_example(maps.movedim(1, -1), examples) for maps in (inputs, grad_outputs))
+    return Product(ConvolutionFactors(inputs, grad_outputs, geometry), groups)
+
+
+def depthwise_by_image(inputs: Tensor, grad_outputs: Tensor, geometry: Geometry) -> Tensor:
+    """Each image's gradient is its map, convolved with its own `grad_output` as the kernel."""
+    (images, channels, *input_size), output_size = inputs.shape, grad_outputs.shape[2:]
+    taps = geometry.live_taps(input_size, output_size)
+    margins, counts = geometry.margins(taps, input_size, output_size), list(map(len, taps))
+    if prod(output_size) <= TINY_MAP and inputs.is_cpu:
+        windows = _windows(F.pad(inputs.movedim(1, -1), (0, 0, *margins)), output_size, counts, geometry)
+        kernels, grads = inputs.new_zeros(images, *counts, channels), grad_outputs.movedim(1, -1)
+        for position in product(*map(range, output_size)):
+            kernels.addcmul_(windows[:, *position], grads[:, *position].view(images, *[1] * len(taps), channels))
+        return geometry.with_dead_taps(kernels, taps)
+    padding = margins[-2::-2]
+    if margins[::2] != margins[1::2] or min(padding) < 0:
+        inputs, padding = F.pad(inputs, margins), [0] * len(taps)
+    planes, filters = inputs.flatten(0, 1)[None], grad_outputs.flatten(0, 1)[:, None]
+    kernels = torch.convolution(
+        planes, filters, None, geometry.dilation, padding, geometry.stride, False, [0] * len(taps), images * channels
+    )
+    return geometry.with_dead_taps(kernels.reshape(images, channels, *counts).movedim(1, -1), taps)
 
 
 class ConvolutionFactors(Factors):
-    """Maps are held as (example, row, column, channel), and patches as (row, column, channel)."""
+    """Maps are held as (example, image, position…, channel), and patches as (tap…, channel)."""
 
-    def __init__(self, call: ConvolutionCall, delta: Tensor) -> None:
-        self.call = call
-        self.inputs, self.deltas = _channels_last(call.input.to(delta.dtype)), _channels_last(delta)
-        height, width = self.deltas.shape[1:3]
-        self.positions = height * width
-        self.has_gram_form = call.channel_groups == 1
-        self.fan_out, self.channels = call.weight.shape[:2]
-        thin = self.positions > SMALL_MAP and min(self.fan_out, self.channels) < MANY_CHANNELS
-        self.may_use_kernel = not self.has_gram_form or (thin and delta.is_cpu)
-        self.rows, self.columns = range(call.down.taps), range(call.across.taps)
+    def __init__(self, inputs: Tensor, grad_outputs: Tensor, geometry: Geometry) -> None:
+        self.inputs, self.grad_outputs, self.geometry = inputs, grad_outputs, geometry
+        input_size, self.output_size = inputs.shape[2:-1], grad_outputs.shape[2:-1]
+        self.positions = prod(grad_outputs.shape[1:-1])
+        self.has_ghost_norm = geometry.channel_groups == 1
+        self.fan_out, self.channels = geometry.weight_shape[:2]
+        is_thin = prod(self.output_size) > SMALL_MAP and min(self.fan_out, self.channels) < MANY_CHANNELS
+        is_pointwise = prod(geometry.kernel) == 1
+        self.may_use_kernel = not self.has_ghost_norm or (is_thin and inputs.is_cpu and not is_pointwise)
+        self.is_narrow = self.has_ghost_norm and self.may_use_kernel and self.channels < VECTOR_WIDTH
+        self.taps = list(map(range, geometry.kernel))
         if not self.may_use_kernel:
-            self.rows = call.down.live_taps(self.inputs.shape[1], height)
-            self.columns = call.across.live_taps(self.inputs.shape[2], width)
-        self.fan_in = len(self.rows) * len(self.columns) * self.channels
-        self.is_narrow = self.has_gram_form and self.may_use_kernel and self.channels < VECTOR_WIDTH
+            self.taps = geometry.live_taps(input_size, self.output_size)
+        self.counts = list(map(len, self.taps))
+        self.margins = geometry.margins(self.taps, input_size, self.output_size)
+        self.fan_in = prod(self.counts) * self.channels
 
     def patches(self, inputs: Tensor) -> Tensor:
-        return self._windows(F.pad(inputs, (0, 0, *self._padding()))).reshape(-1, self.fan_in)
+        images = inputs.flatten(0, 1)
+        if max(self.margins) > 0 or min(self.margins[::2]) < 0:
+            images = F.pad(images, (0, 0, *self.margins))
+        return _windows(images, self.output_size, self.counts, self.geometry)
 
     def to_weight(self, gradients: Tensor) -> Tensor:
-        call, rows, columns = self.call, self.rows, self.columns
-        kernels = gradients.unflatten(-1, (len(rows), len(columns), self.channels))
-        dead = (columns.start, call.across.taps - columns.stop, rows.start, call.down.taps - rows.stop)
-        kernels = (F.pad(kernels, (0, 0, *dead)) if any(dead) else kernels).movedim(-1, -3)
-        return kernels if call.weight.ndim == 4 else kernels.squeeze(-2)
+        return self.geometry.with_dead_taps(gradients.unflatten(-1, (*self.counts, self.channels)), self.taps)
 
-    def form(self, inputs: Tensor, deltas: Tensor, tiles: int) -> Tensor:
+    def form(self, inputs: Tensor, grad_outputs: Tensor, count: int) -> Tensor:
         if not self.may_use_kernel:
-            return super().form(inputs, deltas, tiles)
-        if self.is_narrow and not self._is_worth_a_call(len(inputs) // tiles):
-            return self._form_from_planes(inputs, deltas, tiles)
-        return self._form_by_kernel(inputs, deltas, tiles)
+            return super().form(inputs, grad_outputs, count)
+        if self.is_narrow and not self._is_worth_a_call(len(inputs) // count):
+            return self._form_from_planes(inputs.flatten(0, 1), grad_outputs, count)
+        return self._form_by_kernel(inputs.flatten(0, 1), grad_outputs.flatten(0, 1), count)
 
-    def rows_at_once(self, tile_size: int) -> int:
-        if self.may_use_kernel and self._is_worth_a_call(tile_size):
-            return tile_size  # one tile at a time needs no copy
+    def rows_at_once(self, group_size: int) -> int:
+        if self.may_use_kernel and self._is_worth_a_call(group_size):
+            return group_size  # one group at a time needs no copy
         # The kernel makes no patches, so it has room for more rows.
-        room = len(self.rows) if self.may_use_kernel and not self.is_narrow else 1
-        return room * super().rows_at_once(tile_size)
+        room = self.counts[0] if self.may_use_kernel and not self.is_narrow else 1
+        return room * super().rows_at_once(group_size)
 
     def _is_worth_a_call(self, rows: int) -> bool:
-        return self.inputs.is_cpu and rows * self.positions * self.fan_in * self.fan_out > WORTH_A_CALL
+        work = rows * self.positions * self.fan_in * self.fan_out
+        return self.inputs.is_cpu and (work if self.has_ghost_norm else 10 * work) > WORTH_A_CALL
 
-    def _padding(self) -> tuple[int, int, int, int]:
-        return self.call.across.before, self.call.across.after, self.call.down.before, self.call.down.after
-
-    def _windows(self, padded: Tensor) -> Tensor:
-        """A view of shape (example, row, column, tap's row, tap's column, channel)."""
-        down, across = self.call.down, self.call.across
-        padded = padded[:, self.rows[0] * down.dilation :, self.columns[0] * across.dilation :]
-        example, row, column, channel = padded.stride()
-        shape = (len(padded), *self.deltas.shape[1:3], len(self.rows), len(self.columns), self.channels)
-        moves = (row * down.stride, column * across.stride, row * down.dilation, column * across.dilation)
-        return padded.as_strided(shape, (example, *moves, channel))
-
-    def _form_from_planes(self, inputs: Tensor, deltas: Tensor, tiles: int) -> Tensor:
+    def _form_from_planes(self, images: Tensor, grad_outputs: Tensor, count: int) -> Tensor:
         """With a few channels, as in a first layer, it is faster to copy whole rows of one channel."""
-        planes = F.pad(inputs.movedim(-1, 1).contiguous(), self._padding()).movedim(1, -1)
-        patches = self._windows(planes).unflatten(0, (tiles, -1)).permute(0, 4, 5, 6, 1, 2, 3)
-        products = patches.reshape(tiles, self.fan_in, -1) @ deltas.reshape(tiles, -1, self.fan_out)
+        planes = F.pad(images.movedim(-1, 1).contiguous(), self.margins).movedim(1, -1)
+        windows = _windows(planes, self.output_size, self.counts, self.geometry).unflatten(0, (count, -1))
+        first_tap = 2 + len(self.taps)
+        patches = windows.permute(0, *range(first_tap, windows.ndim), *range(1, first_tap))
+        products = patches.reshape(count, self.fan_in, -1) @ grad_outputs.reshape(count, -1, self.fan_out)
         return products.mT.contiguous()
 
-    def _form_by_kernel(self, inputs: Tensor, deltas: Tensor, tiles: int) -> Tensor:
-        """Side by side along the channels, the tiles are the groups of one grouped convolution."""
-        down, across = self.call.down, self.call.across
-        if (down.before, across.before) != (down.after, across.after):
-            inputs = F.pad(inputs, (0, 0, 0, across.after - across.before, 0, down.after - down.before))
-        kernels = inputs.new_empty(tiles * self.fan_out, down.taps, across.taps, self.channels).movedim(-1, 1)
+    def _form_by_kernel(self, images: Tensor, grad_outputs: Tensor, count: int) -> Tensor:
+        """Side by side along the channels, the runs of rows are the groups of one grouped convolution."""
+        geometry = self.geometry
         _, gradients, _ = torch.ops.aten.convolution_backward(
-            _side_by_side(deltas, tiles),
-            _side_by_side(inputs, tiles),
-            kernels,
+            _side_by_side(grad_outputs, count),
+            _side_by_side(images, count),
+            images.new_empty(count * self.fan_out, *geometry.kernel, self.channels).movedim(-1, 1),
             None,
-            (down.stride, across.stride),
-            (down.before, across.before),
-            (down.dilation, across.dilation),
+            geometry.stride,
+            geometry.padding,
+            geometry.dilation,
             False,
-            (0, 0),
-            tiles * self.call.channel_groups,
+            [0] * len(self.taps),
+            count * geometry.channel_groups,
             (False, True, False),
         )
-        return gradients.movedim(1, -1).reshape(tiles, self.fan_out, self.fan_in)
+        formed: Tensor = gradients.movedim(1, -1).reshape(count, self.fan_out, self.fan_in)
+        return formed
 
 
-def _channels_last(maps: Tensor) -> Tensor:
-    return (maps if maps.ndim == 4 else maps.unsqueeze(2)).movedim(1, -1)
+def _windows(padded: Tensor, output_size: Sequence[int], taps: Sequence[int], geometry: Geometry) -> Tensor:
+    """A view of (image, position…, channel) maps with shape (image, position…, tap…, channel)."""
+    image, *steps, channel = padded.stride()
+    between_positions = (step * stride for step, stride in zip(steps, geometry.stride, strict=True))
+    between_taps = (step * dilation for step, dilation in zip(steps, geometry.dilation, strict=True))
+    shape = (len(padded), *output_size, *taps, padded.shape[-1])
+    return padded.as_strided(shape, (image, *between_positions, *between_taps, channel))
 
 
-def _side_by_side(maps: Tensor, tiles: int) -> Tensor:
-    if tiles == 1:
+def _side_by_side(maps: Tensor, count: int) -> Tensor:
+    if count == 1:
         return maps.movedim(-1, 1)
-    return maps.unflatten(0, (tiles, -1)).movedim(0, -2).flatten(-2).movedim(-1, 1)
+    return maps.unflatten(0, (count, -1)).movedim(0, -2).flatten(-2).movedim(-1, 1)
+
+
+RULES: dict[str, Rule] = {"Convolution": convolution}

@@ -1,62 +1,141 @@
-"""Embeddings. A group's gradient is sparse: one row for each token that it uses."""
+"""Looking up rows of a table. A group's gradient is sparse: one row for each token that it uses."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.layers.call import Call, TokenCall
-from pcngd.gradients.shares import Share, squared_norms
+from pcngd.gradients.layers import shapes
+from pcngd.gradients.operation import Axis, Flow, Operation, Rule, is_leaf, signed
+from pcngd.gradients.precision import squared_norms, upcast
+from pcngd.gradients.terms import Squares, Term
+
+SUM, MEAN = 0, 1  # EmbeddingBag's modes
 
 
-def embedding(
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Call | None:
-    return None if scale_grad_by_freq else EmbeddingCall(input, weight, None, padding_idx)
-
-
-@dataclass(eq=False)
-class EmbeddingCall(TokenCall):
-    padding: int | None
-
-    def tokens(self) -> int:
-        return self.input.numel()
-
-    def weight_share(self, delta: Tensor, groups: Groups, must_form: bool) -> Share:
-        tokens = self.input.reshape(len(groups.ids), -1).long()
-        rows = delta.reshape(tokens.numel(), -1)
-        if self.padding is not None:
-            rows = rows * (tokens.reshape(-1, 1) != self.padding % len(self.weight))
-        return SparseRows(tokens, rows, len(self.weight), groups)
-
-
-class SparseRows:
+class Lookups(Term):
     """One summed row for each pair of a group and a token. Shapes never depend on the values."""
 
-    gram_mass: Tensor | None = None
+    def __init__(self, pairs: Tensor, rows: Tensor, shape: Sequence[int], groups: Groups, sparse: bool) -> None:
+        """`pairs` holds group × vocabulary + token, for each of `rows`."""
+        self.pairs, self.rows, self.shape, self.groups, self.sparse = pairs, rows, shape, groups, sparse
+        self.vocabulary = shape[0]
 
-    def __init__(self, tokens: Tensor, rows: Tensor, vocabulary: int, groups: Groups) -> None:
-        self.vocabulary, self.count = vocabulary, groups.count
-        pairs, order = (groups.ids[:, None] * vocabulary + tokens).flatten().sort()
+    def joined(self, others: Sequence[Term]) -> Term | None:
+        uses = [use for use in (self, *others) if isinstance(use, Lookups)]
+        if len(uses) <= len(others):
+            return None
+        pairs, rows = torch.cat([use.pairs for use in uses]), torch.cat([use.rows for use in uses])
+        return Lookups(pairs, rows, self.shape, self.groups, all(use.sparse for use in uses))
+
+    def materialise(self) -> None:
+        pairs, order = self.pairs.sort()
         slots = (pairs.diff(prepend=pairs[:1]) != 0).cumsum(0)
-        self.rows = torch.zeros_like(rows).index_add_(0, slots, rows[order])
-        self.pairs = torch.zeros_like(pairs).scatter_(0, slots, pairs)  # unused slots hold zero rows
+        self.rows = torch.zeros_like(self.rows).index_add_(
+            0, torch.empty_like(slots).scatter_(0, order, slots), self.rows
+        )
+        self.pairs = pairs[:1].repeat(len(pairs)).scatter_(0, slots, pairs)  # unused slots hold rows of zeros
+
+    def squares(self) -> Squares:
         by_pair = squared_norms(self.rows)
-        self.squared_norms = by_pair.new_zeros(self.count).index_add_(0, self.pairs // vocabulary, by_pair)
+        return Squares(by_pair.new_zeros(self.groups.count).index_add_(0, self.pairs // self.vocabulary, by_pair))
+
+    def stack(self, groups: range) -> Tensor:
+        # The other groups' rows go to a spare one at either end.
+        size = len(groups) * self.vocabulary
+        places = (self.pairs - (groups.start * self.vocabulary - 1)).clamp(0, size + 1)
+        tables = self.rows.new_zeros(size + 2, self.rows.shape[1]).index_add_(0, places, self.rows)
+        return tables[1:-1].view(len(groups), *self.shape)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        scaled = self.rows * weights.to(self.rows.dtype)[self.pairs // self.vocabulary, None]
-        return self._table(1).index_add_(0, self.pairs % self.vocabulary, scaled)
+        tokens = self.pairs % self.vocabulary
+        rows = self.rows * weights.to(self.rows.dtype)[self.pairs // self.vocabulary, None]
+        if self.sparse:
+            return torch.sparse_coo_tensor(tokens[None], rows, tuple(self.shape), check_invariants=False)
+        return rows.new_zeros(self.vocabulary, rows.shape[1]).index_add_(0, tokens, rows).view(self.shape)
 
-    def stacked(self) -> Tensor:
-        return self._table(self.count).index_add_(0, self.pairs, self.rows).unflatten(0, (self.count, -1))
 
-    def _table(self, copies: int) -> Tensor:
-        return self.rows.new_zeros(copies * self.vocabulary, self.rows.shape[1])
+def lookups(
+    tokens: Tensor, ids: Tensor, rows: Tensor, shape: Sequence[int], groups: Groups, padding: int, sparse: bool
+) -> Lookups:
+    """`ids` holds each token's group. The row of the token `padding` gets no gradient."""
+    tokens = tokens.flatten().to(rows.device, torch.long)
+    rows = upcast(rows).reshape(len(tokens), -1)
+    if padding >= 0:
+        rows = rows * (tokens != padding)[:, None]
+    return Lookups(ids.flatten() * shape[0] + tokens % shape[0], rows, shape, groups, sparse)
+
+
+def ids_along(axis: Axis, shape: Sequence[int], groups: Groups) -> Tensor:
+    """The group of each entry."""
+    stride = axis.stride(shape)
+    return groups.ids[:, None].expand(torch.Size(shape).numel() // (stride * len(groups.ids)), -1, stride)
+
+
+def table_rows(op: Operation, name: str, padding: int = -1, sparse: bool = False) -> Flow:
+    """`table[tokens]`, where autograd saved the tokens under `name`."""
+    shape, axis = op.input_shape(0), op.axis
+    if axis.dim > len(op.shape) - len(shape) or op.is_complex():
+        return None
+
+    def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
+        tokens = saved[name][0] if isinstance(saved[name], tuple) else saved[name]
+        return lookups(tokens, ids_along(axis, tokens.shape, groups), grad, shape, groups, padding, sparse)
+
+    return op.shared(0, term)
+
+
+def embedding(op: Operation, index: int) -> Flow:
+    if op.argument("scale_grad_by_freq"):
+        return None
+    return table_rows(op, "indices", signed(op.argument("padding_idx")), op.argument("sparse"))
+
+
+def embedding_bag(op: Operation, index: int) -> Flow:
+    mode, axis = op.argument("mode"), op.axis
+    if index or axis.dim or mode not in (SUM, MEAN) or op.argument("scale_grad_by_freq"):
+        return None
+    shape, padding, sparse = op.input_shape(0), signed(op.argument("padding_idx")), op.argument("sparse")
+
+    def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
+        tokens, offsets = saved["indices"], saved["offsets"]
+        bags = torch.searchsorted(offsets, torch.arange(len(tokens), device=grad.device), right=True) - 1
+        bags, is_used = bags.clamp(max=len(grad) - 1), (bags < len(grad)) & (tokens != padding)
+        scales = is_used.to(grad.dtype)
+        if mode == MEAN:
+            scales = scales / grad.new_zeros(len(grad)).index_add_(0, bags, scales).clamp(min=1)[bags]
+        if saved["per_sample_weights"] is not None:
+            scales = scales * saved["per_sample_weights"]
+        ids = ids_along(axis, [len(grad)], groups).flatten()[bags]
+        return lookups(tokens, ids, grad[bags] * scales[:, None], shape, groups, -1, sparse)
+
+    return op.shared(0, term) if op.argument("indices").numel() else None
+
+
+def indexing(op: Operation, index: int) -> Flow:
+    if is_leaf(op.edges[0][0]):
+        first, *others = op.argument("indices")
+        if first is not None and first.dtype in (torch.int32, torch.int64) and all(one is None for one in others):
+            return table_rows(op, "indices")
+    return shapes.indexing(op, index)
+
+
+def index_select(op: Operation, index: int) -> Flow:
+    if is_leaf(op.edges[0][0]) and op.dims("dim", len(op.shape)) == [0]:
+        return table_rows(op, "index")
+    return shapes.along_argument("dim")(op, index)
+
+
+def gives_sparse_gradient(node: Node) -> bool:
+    return bool(getattr(node, "_saved_sparse", False))
+
+
+RULES: dict[str, Rule] = {
+    "Embedding": embedding,
+    "EmbeddingBag": embedding_bag,
+    "Index": indexing,
+    "IndexSelect": index_select,
+}

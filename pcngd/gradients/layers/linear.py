@@ -1,29 +1,89 @@
-"""Linear layers, over vectors or sequences."""
+"""Matrix products: `nn.Linear`, `addmm`, `matmul`, `einsum` and the projections of attention all end in these."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.layers.call import Call, TokenCall
-from pcngd.gradients.products import Factors, Products
-from pcngd.gradients.shares import Share
-
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call | None:
-    ordinary = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
-    return LinearCall(input, weight, bias) if ordinary else None
-
-
-class LinearCall(TokenCall):
-    def weight_share(self, delta: Tensor, groups: Groups, must_form: bool) -> Share:
-        return Products(LinearFactors(self.input.to(delta.dtype), delta, len(groups.ids)), groups, must_form)
+from pcngd.gradients.layers.elementwise import broadcast, scaled
+from pcngd.gradients.layers.shapes import TRANSPOSES, permutation_of
+from pcngd.gradients.operation import Axis, Flow, Operation, Rule, SharedUse, shape_of, stem_of
+from pcngd.gradients.precision import upcast
+from pcngd.gradients.products import Factors, Product
+from pcngd.gradients.terms import PerExample, Term
 
 
 class LinearFactors(Factors):
-    def __init__(self, inputs: Tensor, deltas: Tensor, examples: int) -> None:
-        self.fan_in, self.fan_out = inputs.shape[-1], deltas.shape[-1]
-        self.inputs = inputs.reshape(examples, -1, self.fan_in)
-        self.deltas = deltas.reshape(examples, -1, self.fan_out)
-        self.positions = self.inputs.shape[1]
+    def __init__(self, inputs: Tensor, grad_outputs: Tensor, shape: Sequence[int]) -> None:
+        """Both are (example, position, feature). `shape` is the weight's, with the output's features first."""
+        self.inputs, self.grad_outputs, self.shape = inputs, grad_outputs, shape
+        self.positions, self.fan_in, self.fan_out = inputs.shape[1], inputs.shape[2], grad_outputs.shape[2]
 
-    def patches(self, inputs: Tensor) -> Tensor:
-        return inputs
+    def to_weight(self, gradients: Tensor) -> Tensor:
+        return gradients.view(*gradients.shape[:-2], *self.shape)
+
+    def joined(self, others: Sequence[Factors]) -> Factors | None:
+        """More uses of a weight, as in a recurrent layer, are more positions."""
+        if not all(isinstance(other, LinearFactors) and other.fan_in == self.fan_in for other in others):
+            return None
+        uses = [self, *others]
+        inputs = torch.cat([use.inputs for use in uses], dim=1)
+        return LinearFactors(inputs, torch.cat([use.grad_outputs for use in uses], dim=1), self.shape)
+
+
+def product(names: tuple[str, str], op: Operation, index: int, has_alpha: bool = False) -> Flow:
+    """left @ right, of matrices or stacks of them. `names` are those under which autograd saved the two."""
+    ndim, dim = len(op.shape), op.axis.dim
+    is_left = index == has_alpha
+    if dim != ndim - 2 + is_left:
+        return op.along(index, dim)
+    if op.is_complex():
+        return None
+    edge, is_transposed = op.before_casts(op.edges[index]), False
+    if ndim == 2 and stem_of(type(edge[0])) in TRANSPOSES and edge[0] not in op.hooked:
+        is_transposed = permutation_of(Operation(edge, (), 1, 1)) == [1, 0]
+        edge = op.before_casts(edge[0].next_functions[0])  # type: ignore[arg-type]
+    shape, axis = shape_of(edge), op.axis
+
+    def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
+        other = saved[names[is_left]].to_dense()
+        grad = scaled(grad, saved["alpha"]) if has_alpha else grad
+        inputs, grad_outputs = (axis.by_example(values, len(groups.ids)) for values in (other, grad))
+        if is_left == is_transposed:  # the weight has its inputs first, and Σ a δᵀ is the same kind of sum
+            inputs, grad_outputs = grad_outputs, inputs
+        if ndim == 3 and shape[0] > 1:
+            rows = torch.einsum("bpso,bpsi->bsoi", upcast(grad_outputs), upcast(inputs))
+            return PerExample(rows.flatten(1), shape, groups)
+        return Product(LinearFactors(inputs.flatten(2), grad_outputs.flatten(2), shape), groups)
+
+    return SharedUse(edge, term)
+
+
+def product_with_bias(names: tuple[str, str], op: Operation, index: int) -> Flow:
+    if index == 0:
+        return broadcast(op, 0, lambda grad, saved: scaled(grad, saved["beta"]))
+    return product(names, op, index, has_alpha=True)
+
+
+def matrix_times_vector(op: Operation, index: int) -> Flow:
+    if index == 0:
+        return op.along(0, 0)
+    shape, axis = op.input_shape(1), Axis(0, op.axis.run)
+
+    def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
+        rows = axis.by_example(upcast(saved["self"].to_dense()) * grad[:, None], len(groups.ids))
+        return PerExample(rows.sum(1), shape, groups)
+
+    return None if op.is_complex() else op.shared(1, term)
+
+
+RULES: dict[str, Rule] = {
+    "Mm": partial(product, ("self", "mat2")),
+    "Bmm": partial(product, ("self", "mat2")),
+    "Addmm": partial(product_with_bias, ("mat1", "mat2")),
+    "Baddbmm": partial(product_with_bias, ("batch1", "batch2")),
+    "Mv": matrix_times_vector,
+}

@@ -1,96 +1,108 @@
-"""Normalisation layers. Their weights are few, so each example's gradient is formed."""
+"""Normalisation layers. Their weights are few, so each example's gradient is materialised."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
-from torch.nn import functional as F
 
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.layers.call import Call, TokenCall
-from pcngd.gradients.shares import Formed, Share
+from pcngd.gradients.layers.elementwise import broadcast, per_example
+from pcngd.gradients.operation import Flow, Mixes, Operation, Rule
+from pcngd.gradients.precision import upcast
+from pcngd.gradients.terms import Term
+
+BATCH_NORMS = {"NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm"}
 
 
-def group_norm(
-    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
-) -> Call | None:
-    return None if weight is None else GroupNormCall(input, weight, bias, num_groups, eps)
+def channel_sums(maps: Tensor) -> Tensor:
+    """From (image, channel, …) to (image, channel)."""
+    dtype = torch.promote_types(maps.dtype, torch.float32)
+    return maps.sum(tuple(range(2, maps.ndim)), dtype=dtype) if maps.ndim > 2 else maps.to(dtype)
 
 
-@dataclass(eq=False)
-class GroupNormCall(Call):
-    channel_groups: int
-    eps: float
-    statistics: tuple[Tensor, Tensor] | None = field(default=None, init=False)  # means, and 1/σ
-
-    def look_at(self, node: Node) -> None:
-        # Under activation checkpointing, unpacking a saved tensor would recompute its segment.
-        saved = getattr(node, "_raw_saved_result1", None)
-        if saved is not None and saved.unpack_hook is None and self.input.element_size() >= 4:
-            self.statistics = getattr(node, "_saved_result1"), getattr(node, "_saved_result2")  # noqa: B009
-
-    def weight_share(self, delta: Tensor, groups: Groups, must_form: bool) -> Share:
-        inputs, examples = self.input.to(delta.dtype), len(delta)
-        if self.statistics is None:
-            normalised = torch.group_norm(inputs, self.channel_groups, None, None, self.eps)
-            return Formed(groups.add_up(self.bias_rows(normalised * delta, examples)))
-        # Σ δ·(x − μ)/σ, without a pass over the map to normalise it again.
-        mean, inverse_deviation = (values.view(examples, -1, 1) for values in self.statistics)
-        products, sums = (
-            self.bias_rows(terms, examples).reshape(examples, self.channel_groups, -1)
-            for terms in (delta * inputs, delta)
-        )
-        return Formed(groups.add_up(((products - mean * sums) * inverse_deviation).flatten(1)))
+def channel_bias(op: Operation, index: int) -> Flow:
+    axis, channels = op.axis, op.shape[1:2]
+    return op.shared(index, lambda grad, saved, groups: per_example(_summed_once(grad, saved), axis, channels, groups))
 
 
-def layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Call | None:
-    return None if weight is None else LayerNormCall(input, weight, bias, eps)
+def _summed_once(grad: Tensor, saved: Any) -> Tensor:
+    """The weight and the bias both need it."""
+    if channel_sums not in saved:
+        saved[channel_sums] = channel_sums(grad)
+    sums: Tensor = saved[channel_sums]
+    return sums
 
 
-@dataclass(eq=False)
-class LayerNormCall(TokenCall):
-    eps: float
-
-    def tokens(self) -> int:
-        return self.input.numel() // self.weight.numel()
-
-    def weight_share(self, delta: Tensor, groups: Groups, must_form: bool) -> Share:
-        terms = F.layer_norm(self.input.to(delta.dtype), self.weight.shape, eps=self.eps) * delta
-        return Formed(groups.add_up(terms.reshape(len(groups.ids), -1, *self.weight.shape).sum(1)))
+def layer_norm(op: Operation, index: int) -> Flow:
+    if op.axis.dim >= len(op.shape) - len(op.argument("normalized_shape")):
+        return Mixes()
+    return broadcast(op, index, _layer_norm_weight if index == 1 else lambda grad, saved: grad)
 
 
-def batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Call | None:
-    if training or weight is None or running_mean is None or running_var is None:
+def _layer_norm_weight(grad: Tensor, saved: Any) -> Tensor:
+    if not hasattr(saved.node, "_saved_result2"):  # RMSNorm
+        return (upcast(saved["input"]) * saved["result1"]).mul_(grad)
+    return (upcast(saved["input"]) - saved["result1"]).mul_(saved["result2"]).mul_(grad)
+
+
+def group_norm(op: Operation, index: int) -> Flow:
+    if op.axis.dim != 0:
         return None
-    return FixedBatchNormCall(input, weight, bias, running_mean, running_var, eps)
+    if index != 1:
+        return op.stride if index == 0 else channel_bias(op, index)
+    axis, channels = op.axis, op.shape[1:2]
+
+    def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
+        # Σ δ·(x − μ)/σ, without a pass over the map to normalise it again.
+        mean, inverse_deviation = (saved[name].view(len(grad), -1, 1) for name in ("result1", "result2"))
+        by_group = (len(grad), mean.shape[1], -1)
+        products = channel_sums(upcast(grad) * saved["input"]).view(by_group)
+        centred = torch.addcmul(products, mean, _summed_once(grad, saved).view(by_group), value=-1)
+        return per_example(centred.mul_(inverse_deviation).flatten(1), axis, channels, groups)
+
+    return op.shared(1, term)
 
 
-@dataclass(eq=False)
-class FixedBatchNormCall(Call):
-    """BatchNorm in evaluation mode."""
+def batch_norm(op: Operation, index: int) -> Flow:
+    if op.axis.dim == 1:  # InstanceNorm gives each example channels of its own
+        return op.stride if index == 0 else op.axis.run
+    if index == 0:
+        return Mixes() if op.argument("training") else op.stride
+    if op.axis.dim != 0:
+        return None
+    if index == 2:
+        return channel_bias(op, index)
+    axis, channels = op.axis, op.shape[1:2]
 
-    mean: Tensor
-    variance: Tensor
-    eps: float
+    def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
+        mean, inverse_deviation = _statistics(saved)
+        centred = upcast(saved["input"]) - _by_channel(mean, grad)
+        return per_example(channel_sums(centred.mul_(grad)) * inverse_deviation, axis, channels, groups)
 
-    def weight_share(self, delta: Tensor, groups: Groups, must_form: bool) -> Share:
-        inputs, mean, variance = (values.to(delta.dtype) for values in (self.input, self.mean, self.variance))
-        terms = F.batch_norm(inputs, mean, variance, eps=self.eps).mul_(delta)
-        return Formed(groups.add_up(self.bias_rows(terms, len(delta))))
+    return op.shared(1, term)
+
+
+def with_statistics_held(grad: Tensor, saved: Any) -> Tensor:
+    """The gradient of BatchNorm's input, were the batch's mean and variance constants."""
+    scale = _statistics(saved)[1] if saved["weight"] is None else _statistics(saved)[1] * saved["weight"]
+    return grad * _by_channel(scale, grad).to(grad.dtype)
+
+
+def _statistics(saved: Any) -> tuple[Tensor, Tensor]:
+    """The mean, and one over the standard deviation."""
+    if saved["training"]:
+        return saved["result1"], saved["result2"]
+    eps = saved["eps" if hasattr(saved.node, "_saved_eps") else "epsilon"]
+    return saved["running_mean"], (upcast(saved["running_var"]) + eps).rsqrt()
+
+
+def _by_channel(values: Tensor, maps: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (maps.ndim - 2))
+
+
+RULES: dict[str, Rule] = {
+    "NativeLayerNorm": layer_norm,
+    "FusedRmsNorm": layer_norm,
+    "NativeGroupNorm": group_norm,
+    **dict.fromkeys(BATCH_NORMS, batch_norm),
+}

@@ -11,8 +11,8 @@ import awkward_models as zoo
 import naive
 import pytest
 import torch
+from awkward_models import TARGETS, in_fp64
 from runs import torchrun
-from test_engine import TARGETS, in_fp64
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -87,6 +87,161 @@ def test_chunks_are_refused_where_they_would_change_the_gradients(name):
     build, draw = zoo.SLOW[name]
     with pytest.raises(ValueError, match="mixes the examples"):
         pcngd.backward(build(), draw(len(TARGETS)), TARGETS, chunk_size=5)
+
+
+def zero_head(model):
+    nn.init.zeros_(model.head.weight)
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        zoo.Custom(lambda m, x: m.first(x - x.mean(0))),
+        zoo.Custom(lambda m, x: m.first(x).cumsum(0)),
+        zoo.Custom(lambda m, x: m.first(x + torch.arange(len(x))[:, None])),
+        zoo.Custom(lambda m, x: F.dropout(m.first(x / x.abs().max()))),
+        zoo.Custom(lambda m, x: (h := m.first(x)) + (h.mean(0) - h.mean(0).detach())),
+        zoo.Custom(lambda m, x: zoo.with_hook(m.first(x), lambda g: g / g.norm())),
+        zero_head(zoo.Custom(lambda m, x: m.first(x - x.mean(0)))),
+    ],
+    ids=["inputs", "earlier rows", "place", "under dropout", "backward only", "hook", "behind a head of zeros"],
+)
+@pytest.mark.parametrize("chunk_size", [1, 2, 5, 11])
+def test_chunks_are_refused_however_the_examples_mix(model, chunk_size):
+    with pytest.raises(ValueError, match="mixes the examples"):
+        pcngd.backward(model, zoo.vectors(len(TARGETS)), TARGETS, chunk_size=chunk_size)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["dropout", "transformer", "LSTM with projections", "activation checkpointing"])
+def test_chunks_take_a_model_with_dropout(name):
+    build, draw = zoo.FAST[name]
+    model = build()
+    pcngd.backward(model, draw(len(TARGETS)), TARGETS, groups=0 * TARGETS, chunk_size=5)
+    assert float(naive.flat_grad(model).norm()) == pytest.approx(1, rel=1e-5)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 5])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: m.table(x).tanh().sum(1),
+        lambda m, x: (m.table(x) * m.table(torch.arange(5))).sum(1),
+        lambda m, x: m.table(x.flip(0)).flip(0).sum(1),
+    ],
+    ids=["by example", "also shared", "the slow way"],
+)
+@pytest.mark.filterwarnings("ignore:the gradients of")
+def test_a_sparse_embedding_keeps_a_sparse_grad(run, chunk_size):
+    model, inputs = zoo.Custom(run, table=nn.Embedding(50, zoo.WIDTH, sparse=True)).double(), zoo.tokens(len(TARGETS))
+    for _ in range(2):
+        pcngd.backward(model, inputs, TARGETS, chunk_size=chunk_size)
+    assert model.table.weight.grad.is_sparse and model.table.weight.grad.coalesce().indices().max() < zoo.TOKENS
+    assert naive.relative_error(naive.flat_grad(model), 2 * expected_direction(model, inputs)) < 1e-12
+    torch.optim.SparseAdam([model.table.weight]).step()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("batch norm in training", ["0.weight, 0.bias", "BatchNorm", 'batch_norm="approximate"']),
+        ("batch mean in a forward", ["first.weight", "Mean", "freeze"]),
+        ("packed sequences", ["rnn.", "padded"]),
+    ],
+)
+def test_a_pass_for_each_class_gets_one_warning_with_its_cause_and_the_way_out(name, words):
+    build, draw = zoo.SLOW[name]
+    with pytest.warns(UserWarning) as warned:
+        pcngd.backward(build(), draw(len(TARGETS)), TARGETS)
+    (warning,) = warned
+    assert all(word in str(warning.message) for word in words) and warning.filename == __file__
+
+
+def test_a_large_shared_computation_gets_the_warning_too():
+    tower, prompts = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(30000, 4)
+    model = zoo.Custom(lambda m, x: x + m.tower(prompts).mean(), tower=tower)
+    with pytest.warns(UserWarning, match="tower.0.weight"):
+        pcngd.backward(model, zoo.vectors(40), torch.zeros(40).long(), groups=torch.arange(40))
+
+
+@pytest.mark.parametrize("chunk_size", [None, 5])
+@pytest.mark.parametrize("fits", [True, False])
+def test_weights_see_the_present_groups_in_rising_order(chunk_size, fits, monkeypatch):
+    monkeypatch.setattr("pcngd.gradients.batch.MAX_NUMBERS", 2**27 * fits)
+    (model, inputs), seen = small(), []
+    rows = torch.stack(list(naive.group_gradients(model, inputs, TARGETS).values()))
+
+    def weights(groups):
+        seen.append((groups.numbers.tolist(), groups.sizes.tolist()))
+        torch.testing.assert_close(groups.gram, rows @ rows.T)
+        return groups.norms**-0.5
+
+    result = pcngd.backward(model, inputs, TARGETS, num_groups=6, weights=weights, chunk_size=chunk_size)
+    assert seen == [([0, 1, 3], [7, 2, 3])]
+    assert naive.relative_error(naive.flat_grad(model), rows.norm(dim=1) ** -0.5 @ rows) < 1e-12
+    torch.testing.assert_close(result.loss, F.cross_entropy(model(inputs), TARGETS))
+
+
+def test_weights_see_true_norms_under_a_scaler_and_a_zero_gradient_adds_nothing():
+    model, inputs = small()
+    loss = lambda logits, y: F.cross_entropy(logits, y, reduction="none") * (y != 1)  # noqa: E731
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    pcngd.backward(model, inputs, TARGETS, loss, scaler=scaler, weights=lambda groups: groups.norms**-0.5)
+    gradients = naive.group_gradients(model, inputs, TARGETS)
+    expected = sum(gradients[number] / gradients[number].norm().sqrt() for number in (0, 3))
+    assert naive.relative_error(naive.flat_grad(model), 64 * expected) < 1e-12
+
+
+def test_one_of_torchjds_weightings_gives_torchjds_direction():
+    from torchjd.aggregation import MGDA, MGDAWeighting
+
+    model, inputs = small()
+    pcngd.backward(model, inputs, TARGETS, weights=lambda groups: MGDAWeighting()(groups.gram))
+    rows = torch.stack(list(naive.group_gradients(model, inputs, TARGETS).values()))
+    assert naive.relative_error(naive.flat_grad(model), MGDA()(rows)) < 1e-9
+
+
+class Pair(nn.Linear):
+    def forward(self, x, mask):
+        return super().forward(x * mask)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 5])
+@pytest.mark.parametrize("pack", [tuple, lambda pair: dict(zip(["x", "mask"], pair, strict=True))])
+def test_unpack_passes_several_inputs(pack, chunk_size):
+    model, pair = Pair(3, 4), [torch.randn(12, 3), torch.rand(12, 1)]
+    pcngd.backward(model, pack(pair), TARGETS, unpack=True, chunk_size=chunk_size)
+    losses = F.cross_entropy(model(*pair), TARGETS, reduction="none")
+    expected = naive.normalised_sum(naive.gradient(losses[number == TARGETS].sum(), model) for number in (0, 1, 3))
+    assert naive.relative_error(naive.flat_grad(model), expected) < 1e-5
+
+
+class HeldStatistics(nn.BatchNorm2d):
+    def forward(self, x):
+        variance, mean = torch.var_mean(x.detach(), (0, 2, 3), correction=0)
+        return F.batch_norm(x, mean, variance, self.weight, self.bias)
+
+
+@pytest.mark.filterwarnings("error:the gradients of")
+def test_the_approximation_weighs_true_gradients_by_the_norms_under_held_statistics():
+    model, held = (
+        zoo.convolutional(norm(4), nn.Tanh(), nn.Conv2d(4, 4, 3), norm(4), nn.ReLU()).double()
+        for norm in (nn.BatchNorm2d, HeldStatistics)
+    )
+    nn.init.normal_(model[1].weight), held.load_state_dict(model.state_dict())
+    inputs = zoo.images(len(TARGETS)).double()
+    pcngd.backward(model, inputs, TARGETS, batch_norm="approximate")
+    assert model[1].num_batches_tracked == 1
+    true, estimated = (naive.group_gradients(one, inputs, TARGETS) for one in (model, held))
+    expected = sum(true[number] / estimated[number].norm() for number in true)
+    assert naive.relative_error(naive.flat_grad(model), expected) < 1e-11
+
+
+def test_without_batch_norm_in_training_the_approximation_is_exact():
+    model, inputs = in_fp64(zoo.fixed_batch_norm(), zoo.images(len(TARGETS)))
+    pcngd.backward(model, inputs, TARGETS, batch_norm="approximate")
+    assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs)) < 1e-12
 
 
 @pytest.mark.parametrize(
@@ -174,6 +329,7 @@ def test_nothing_is_left_on_the_model_or_keeps_it_alive_even_after_an_error():
     assert alive() is None
 
 
+@pytest.mark.filterwarnings("ignore:the gradients of")
 def test_batch_norm_statistics_move_once_and_unused_parameters_get_no_grad():
     model = zoo.around(nn.BatchNorm1d(zoo.WIDTH))
     model.spare = nn.Linear(2, 2)
@@ -199,6 +355,10 @@ def test_a_compiled_model_gives_the_same_step():
         ({"groups": TARGETS * 10**12}, "renumber"),
         ({"inputs": zoo.dense()(zoo.vectors(len(TARGETS)))}, "outside the model"),
         ({"loss": lambda logits, y: nn.Linear(4, 1)(logits)[:, 0], "chunk_size": 1}, "outside the model"),
+        ({"batch_norm": "fast"}, "'exact' or 'approximate'"),
+        ({"weights": torch.ones(3)}, "a function of the groups"),
+        ({"weights": lambda groups: torch.ones(4)}, "each of the 3 groups"),
+        ({"unpack": True}, "a dict or a tuple"),
         ({"chunk_size": 0}, "at least 1"),
         ({"targets": TARGETS[:0]}, "empty"),
         ({"model": nn.Linear(zoo.WIDTH, 4).requires_grad_(False)}, "no trainable parameter"),
@@ -229,12 +389,18 @@ targets = torch.tensor([0, 1, 0, 0, 0, 3, 0, 3, 0])
 mine = slice(0, 4) if torch.distributed.get_rank() == 0 else slice(4, 9)
 wrapped = torch.nn.parallel.DistributedDataParallel(model)
 gradients = naive.group_gradients(model, inputs, targets)
-for replicas.MOST_NUMBERS in (2**28, 1):
+for replicas.MAX_NUMBERS in (2**28, 1):
     for chunk_size in (None, 2):
         model.zero_grad()
         result = pcngd.backward(wrapped, inputs[mine], targets[mine], chunk_size=chunk_size)
         assert naive.relative_error(naive.flat_grad(model), naive.normalised_sum(gradients.values())) < 1e-12
         torch.testing.assert_close(result.norms[0], gradients[0].norm() / 6)
+        model.zero_grad()
+        weights = lambda groups: groups.sizes * (1 + groups.numbers) / groups.gram.sum(1)
+        pcngd.backward(wrapped, inputs[mine], targets[mine], chunk_size=chunk_size, weights=weights)
+        rows = torch.stack(list(gradients.values()))
+        expected = (torch.tensor([6, 2, 8]) / (rows @ rows.T).sum(1)) @ rows
+        assert naive.relative_error(naive.flat_grad(model), expected) < 1e-12
 wrapped(inputs[mine]).sum().backward()  # DDP's own backward still works
 torch.distributed.destroy_process_group()
 """

@@ -1,44 +1,58 @@
 """The engine against plain autograd."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import awkward_models as zoo
 import naive
 import pytest
 import torch
+from awkward_models import TARGETS, in_fp64
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pcngd
-from pcngd.gradients import engine, products
-from pcngd.gradients.groups import groups_on_device, groups_on_host
+from pcngd.gradients import engine, parts, products
+from pcngd.gradients.gradient import cross_entropy
+from pcngd.gradients.groups import Groups, groups_on_host
 from pcngd.gradients.layers import convolution
-from pcngd.gradients.loop import cross_entropy
-from pcngd.rules.combine import unit_length
+from pcngd.gradients.matrix import zero_matrix
+from pcngd.gradients.weighting import unit_length
 
 CPU = torch.device("cpu")
-# Both ways of arranging a batch; the second is what a GPU uses when it may not wait.
-ARRANGEMENTS = {"host": lambda ids, count: groups_on_host(ids, count, CPU), "device": groups_on_device}
-TARGETS = torch.tensor([0, 3, 0, 0, 1, 3, 0, 1, 0, 0, 3, 0])  # shuffled, and without class 2
 
 
-def in_fp64(model, inputs):
-    return model.double(), inputs.double() if inputs.is_floating_point() else inputs
+def on_host(ids):
+    return groups_on_host(ids.unique(return_inverse=True)[1].numpy(), CPU)
+
+
+# The last two are what a GPU uses, where a value may not be looked at.
+ARRANGEMENTS = {
+    "host": on_host,
+    "unseen": lambda ids: replace(on_host(ids), can_branch=False),
+    "device": lambda ids: Groups(ids, int(ids.max()) + 1),
+}
 
 
 def one_pass(model, inputs, targets, arrangement, loss=cross_entropy, groups=None):
     ids = targets if groups is None else groups
-    return engine.forward(model, inputs, targets, loss, ARRANGEMENTS[arrangement](ids, int(ids.max()) + 1))
+    return engine.forward(model, inputs, targets, loss, ARRANGEMENTS[arrangement](ids), naive.trainable(model))
 
 
 def direction_of(done, model):
-    return done.weighted_sum(unit_length)[0].flat(naive.trainable(model))
+    return done.weighted_sum(unit_length(done.norms)).flat(naive.trainable(model))
 
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize("has_room", [True, False])
 @pytest.mark.parametrize("name", [*zoo.FAST, *zoo.SLOW])
-def test_engine_equals_autograd_on_awkward_models(name, arrangement):
+def test_engine_equals_autograd_on_awkward_models(name, has_room, arrangement, monkeypatch):
+    if not has_room:  # ghost norms, and one group at a time
+        monkeypatch.setattr(parts, "CPU_NUMBERS", 0), monkeypatch.setattr(engine, "GRAM_NUMBERS", 0)
+        monkeypatch.setattr(parts, "HEAVY", 10**9)
+        monkeypatch.setattr(products, "CPU", replace(products.CPU, call=0, cached=10**9))
     build, draw = (zoo.FAST | zoo.SLOW)[name]
     model, inputs = in_fp64(build(), draw(len(TARGETS)))
     torch.manual_seed(1)
@@ -46,12 +60,13 @@ def test_engine_equals_autograd_on_awkward_models(name, arrangement):
     torch.manual_seed(1)
     done = one_pass(model, inputs, TARGETS, arrangement)
 
-    assert bool(done.slow) == (name in zoo.SLOW)
-    assert naive.relative_error(direction_of(done, model), naive.normalised_sum(expected.values())) < 1e-11
-    stacks = done.stacked()
-    for group, gradient in expected.items():
-        found = naive.flat(stacks[p][group] if p in stacks else torch.zeros_like(p) for p in naive.trainable(model))
-        assert naive.relative_error(found, gradient) < 1e-11
+    assert bool(done.slowdown) == (name in zoo.SLOW)
+    exact, present = torch.stack(list(expected.values())), list(expected) if arrangement == "device" else slice(None)
+    rows, columns = zero_matrix(done.groups.count, naive.trainable(model))
+    done.write_rows(columns, torch.arange(len(rows)))
+    assert naive.relative_error(rows[present], exact) < 1e-11
+    assert naive.relative_error(done.gram()[present][:, present], exact @ exact.T) < 1e-11
+    assert naive.relative_error(direction_of(done, model), naive.normalised_sum(exact)) < 1e-11
 
 
 def bags(model, x):
@@ -74,6 +89,7 @@ GATED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:the gradients of")
 @pytest.mark.parametrize("name", GATED)
 def test_mixing_that_the_first_batch_does_not_show_is_found(name):
     model = zoo.Custom(GATED[name]).double()
@@ -85,6 +101,7 @@ def test_mixing_that_the_first_batch_does_not_show_is_found(name):
     assert naive.relative_error(naive.flat_grad(model), expected) < 1e-11
 
 
+@pytest.mark.filterwarnings("ignore:the gradients of")
 @pytest.mark.parametrize("change", ["mode", "order"])
 def test_a_verdict_on_one_batch_is_not_trusted_when_the_model_behaves_otherwise(change):
     model = (zoo.around(nn.BatchNorm1d(zoo.WIDTH)) if change == "mode" else zoo.Custom(zoo.reordered)).double().eval()
@@ -98,33 +115,44 @@ def test_a_verdict_on_one_batch_is_not_trusted_when_the_model_behaves_otherwise(
 
 @st.composite
 def convolutions(draw):
-    dimensions = draw(st.sampled_from([1, 2, 2]))
+    dimensions = draw(st.sampled_from([1, 2, 2, 3]))
     sizes = lambda low, high: tuple(draw(st.integers(low, high)) for _ in range(dimensions))  # noqa: E731
-    groups = draw(st.sampled_from([1, 1, 1, 2, 3]))
-    padding = draw(st.sampled_from(["same", "valid", None, None, None])) or sizes(0, 3)
-    layer = (nn.Conv1d, nn.Conv2d)[dimensions - 1](
-        groups * draw(st.sampled_from([1, 2, 9])),
-        groups * draw(st.integers(1, 3)),
+    groups, is_transposed = draw(st.sampled_from([1, 1, 1, 2, 3])), draw(st.sampled_from([False, False, True]))
+    padding = (not is_transposed and draw(st.sampled_from(["same", "valid", None, None, None]))) or sizes(0, 3)
+    stride = 1 if padding == "same" else sizes(1, 3)
+    layer = getattr(nn, f"Conv{'Transpose' * is_transposed}{dimensions}d")(
+        groups * draw(st.sampled_from([1, 1, 2, 9])),
+        groups * draw(st.sampled_from([1, 1, 2, 3])),
         sizes(1, 4),
-        stride=1 if padding == "same" else sizes(1, 3),
+        stride=stride,
         padding=padding,
         dilation=sizes(1, 2),
         groups=groups,
         bias=draw(st.booleans()),
+        **{"output_padding": [draw(st.integers(0, step - 1)) for step in stride]} if is_transposed else {},
     )
     return layer, (layer.in_channels, *sizes(1, 7))
 
 
+COSTS = st.builds(
+    products.Costs,
+    call=st.sampled_from([0, 10**3, 10**9]),
+    cached=st.sampled_from([0, 16, 10**3, 10**9]),
+    stored=st.just(80),
+    cache=st.just(2**22),
+    workspace=st.sampled_from([1, 2**21]),
+)
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(
     convolutions(),
     st.lists(st.integers(0, 4), min_size=1, max_size=14),
     st.sampled_from(list(ARRANGEMENTS)),
     st.fixed_dictionaries(
         {
-            (products, "CACHED_COST"): st.sampled_from([0, 16, 10**3, 10**9]),
-            (products, "CPU_WORKSPACE"): st.sampled_from([1, 2**21]),
+            (products, "CPU"): COSTS,
             (torch, "get_num_threads"): st.sampled_from([lambda: 1, lambda: 2, lambda: 3]),
             (convolution, "SMALL_MAP"): st.sampled_from([0, 64]),
             (convolution, "WORTH_A_CALL"): st.sampled_from([0, 10**3, 10**9]),
@@ -139,6 +167,7 @@ def test_every_path_of_a_convolution_equals_autograd(drawn, groups, arrangement,
         inputs = inputs.contiguous(memory_format=torch.channels_last)
     try:
         targets = torch.randn_like(layer(inputs))
+        assume(targets.numel())
     except RuntimeError:
         assume(False)  # the kernel is larger than the padded map
     loss = lambda outputs, targets: (outputs - targets).square().flatten(1).sum(1)  # noqa: E731
@@ -148,7 +177,7 @@ def test_every_path_of_a_convolution_equals_autograd(drawn, groups, arrangement,
         for (module, name), cost in costs.items():
             patch.setattr(module, name, cost)
         done = one_pass(layer, inputs, targets, arrangement, loss, groups)
-        assert not done.slow
+        assert not done.slowdown
         torch.testing.assert_close(direction_of(done, layer), expected, rtol=0, atol=1e-11)
 
 
@@ -180,21 +209,57 @@ def wide_layer(kind, examples):
     return nn.Conv2d(64, 64, 3, padding=1, bias=False), torch.randn(examples, 64, 2, 2), torch.randn(examples, 64, 2, 2)
 
 
+def nearly_cancelling(kind, remainder):
+    """Two examples of one group pull against each other. Another group's example has no gradient."""
+    layer, inputs, deltas = wide_layer(kind, 3)
+    inputs[1], deltas[1], deltas[2] = inputs[0] + remainder * inputs[1], -deltas[0], 0
+    return layer, inputs, deltas, torch.tensor([0, 0, 1])
+
+
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 @pytest.mark.parametrize("kind", ["linear", "convolution"])
 @pytest.mark.parametrize("remainder", [1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 0])
 def test_in_fp32_a_class_that_nearly_cancels_never_steps_too_far(remainder, kind, arrangement):
-    layer, inputs, deltas = wide_layer(kind, 2)
-    inputs[1], deltas[1] = inputs[0] + remainder * inputs[1], -deltas[0]
-    groups = torch.zeros(2, dtype=torch.long)
+    layer, inputs, deltas, groups = nearly_cancelling(kind, remainder)
     done = one_pass(layer, inputs, deltas, arrangement, scaled_outputs, groups)
-    assert done._shares(must_form=False)[layer.weight].gram_mass is not None
+    assert done.parts[0].squares()[0].mass is not None
     found = direction_of(done, layer)
 
     assert found.double().norm() <= 1 + 1e-5
-    if remainder >= 1e-4:
+    # Where values cannot be looked at, a margin stands in for the check, and shortens the step.
+    if remainder >= (1e-4 if arrangement == "host" else 1e-2):
         exact = naive.group_gradients(*in_fp64(deepcopy(layer), inputs), deltas.double(), groups, scaled_outputs)
-        assert naive.relative_error(found, naive.normalised_sum(exact.values())) < 1e-6 / remainder
+        assert naive.relative_error(found, naive.normalised_sum(exact.values())) < (
+            1e-6 / remainder if arrangement == "host" else 4e-6 / remainder**2
+        )
+
+
+class TF32(TorchDispatchMode):
+    """Matrix products that read 10 bits of each entry, as a GPU's tensor cores do."""
+
+    def __enter__(self):
+        torch.backends.cuda.matmul.allow_tf32 = True
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        torch.backends.cuda.matmul.allow_tf32 = False
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            args = [((matrix.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32) for matrix in args]
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+@pytest.mark.parametrize("remainder", [1, 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 0])
+def test_under_tf32_a_class_that_nearly_cancels_never_steps_too_far(remainder, kind, arrangement):
+    layer, inputs, deltas, groups = nearly_cancelling(kind, remainder)
+    inputs[1], deltas[1] = inputs[1] * 1.37, deltas[1] / 1.37  # so that the two round differently
+    with TF32():
+        length = direction_of(one_pass(layer, inputs, deltas, arrangement, scaled_outputs, groups), layer).norm()
+    assert length <= 1.001 and (remainder < 1 or length > 0.99)
 
 
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
@@ -220,4 +285,14 @@ def test_a_class_that_cancels_exactly_leaves_the_others_their_step():
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=400))
 def test_blocks_are_bounded_by_the_batch_and_not_by_the_classes(labels):
-    assert len(groups_on_host(torch.tensor(labels), 301, CPU).blocks) <= (2 * len(labels)) ** 0.5
+    groups = on_host(torch.tensor(labels))
+    assert len(groups.blocks(range(groups.count), max_padding=0)) <= (2 * len(labels)) ** 0.5
+
+
+@pytest.mark.parametrize("count", [2, 33, 34, 70])
+def test_mixing_between_any_two_of_many_groups_is_found(count):
+    for other in {1, count // 2, count - 1}:
+        order = torch.arange(count).index_put((torch.tensor([0, other]),), torch.tensor([other, 0]))
+        model = zoo.Custom(lambda m, x, order=order: m.first(x)[order]).double()
+        inputs, targets = zoo.vectors(count).double(), torch.arange(count) % zoo.CLASSES
+        assert one_pass(model, inputs, targets, "host", groups=torch.arange(count)).slowdown

@@ -1,0 +1,162 @@
+"""One operation of the autograd graph, and where the examples lie in its gradients.
+
+Count a gradient's entries in row-major order. It has *stride* s if entry e comes from example
+(e // s) % B alone. A batch-first tensor has the size of one example as its stride, a (T, B, D) one
+has D, and no reshaping changes it.
+"""
+
+import re
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils.checkpoint import GraphExecGroup
+
+from pcngd.gradients.groups import Groups
+from pcngd.gradients.terms import Term
+
+Edge = tuple[Node, int]  # a tensor: the node that made it, and which of its outputs it is
+
+
+class Axis(NamedTuple):
+    """The dimension that runs over the examples, and how many of its places each holds in a row."""
+
+    dim: int
+    run: int
+
+    def stride(self, shape: Sequence[int]) -> int:
+        return self.run * prod(shape[self.dim + 1 :])
+
+    def by_example(self, tensor: Tensor, examples: int) -> Tensor:
+        """With shape (example, its places along the axis, the other dimensions…)."""
+        if self.dim == 0 and len(tensor) == examples * self.run:
+            return tensor.unflatten(0, (examples, self.run))
+        split = tensor.unflatten(self.dim, (-1, examples, self.run))
+        return split.movedim((self.dim + 1, self.dim, self.dim + 2), (0, 1, 2)).flatten(1, 2)
+
+
+def axis_of(shape: Sequence[int], stride: int, examples: int) -> Axis | None:
+    """None where a reshaping has spread the examples over several dimensions."""
+    for dim in reversed(range(len(shape))):
+        if shape[dim] % (stride * examples) == 0:
+            return Axis(dim, stride)
+        if stride % shape[dim]:
+            return None
+        stride //= shape[dim]
+    return None
+
+
+class Saved(dict[Any, Any]):
+    """What autograd saved for a node, by name. It is read while the backward pass is at that node."""
+
+    def __init__(self, node: Node, reader: GraphExecGroup) -> None:
+        self.node, self.reader = node, reader
+
+    def __missing__(self, name: str) -> Any:
+        # Activation checkpointing hands out each tensor once to each reader, and the pass itself is one.
+        with self.reader:
+            self[name] = value = getattr(self.node, f"_saved_{name}")
+        return value
+
+
+@dataclass(frozen=True, eq=False)
+class SharedUse:
+    """An input that all examples share, such as a weight. Autograd would sum its gradient over the batch."""
+
+    edge: Edge
+    term: Callable[[Tensor, Any, Groups], Term]  # from the operation's `grad_output` and its `Saved`
+
+
+class Mixes:
+    """The gradient of each of this input's rows comes from several examples."""
+
+
+# What becomes of the examples in the gradient of an input: a stride, or one of the above. None: no rule knows.
+Flow = int | SharedUse | Mixes | None
+
+
+class Operation:
+    """A node whose output's gradient has a known stride."""
+
+    __slots__ = ("axis", "edges", "examples", "hooked", "node", "shape", "stride")
+
+    def __init__(
+        self, output: Edge, edges: Sequence[Any], stride: int, examples: int, hooked: Container[Node] = ()
+    ) -> None:
+        self.node, self.shape = output[0], shape_of(output)
+        self.edges, self.stride, self.examples, self.hooked = edges, stride, examples, hooked
+        self.axis: Any = axis_of(self.shape, stride, examples)  # a rule is called only where there is one
+
+    def input_shape(self, index: int) -> list[int]:
+        return shape_of(self.edges[index])
+
+    def is_complex(self) -> bool:
+        return bool(_metadata((self.node, 0)).dtype.is_complex)
+
+    def argument(self, name: str) -> Any:
+        return getattr(self.node, f"_saved_{name}")
+
+    def dims(self, name: str, ndim: int) -> list[int]:
+        """An argument that names one or more dimensions, counted from 0. To name none is to name all."""
+        named = self.argument(name)
+        listed = [named] if isinstance(named, int) else named or range(ndim)
+        return [signed(dim) % max(1, ndim) for dim in listed]
+
+    def along(self, index: int, dim: int) -> int | None:
+        """The stride of an input whose dimension `dim` matches the output's axis place for place."""
+        shape = self.input_shape(index)
+        if 0 <= dim < len(shape) and shape[dim] == self.shape[self.axis.dim]:
+            return self.axis.run * prod(shape[dim + 1 :])
+        return None
+
+    def shared(self, index: int, term: Callable[[Tensor, Any, Groups], Term]) -> SharedUse:
+        return SharedUse(self.before_casts(self.edges[index]), term)
+
+    def before_casts(self, edge: Edge) -> Edge:
+        """Autocast's copy of a weight has the weight's own gradient."""
+        while type(edge[0]).__name__ == "ToCopyBackward0" and edge[0] not in self.hooked:
+            source: Any = edge[0].next_functions[0]
+            before, after = _metadata(source), _metadata(edge)
+            if before.device != after.device or before.dtype.is_complex:
+                break
+            edge = source
+        return edge
+
+
+Rule = Callable[[Operation, int], Flow]  # for the input with that index
+
+
+def _metadata(edge: Edge) -> Any:
+    return edge[0]._input_metadata[edge[1]]
+
+
+def shape_of(edge: Edge) -> list[int]:
+    """A nested tensor has none, and counts as empty."""
+    metadata = edge[0]._input_metadata[edge[1]]
+    return [0] if metadata.is_nested_tensor else metadata.shape
+
+
+def signed(number: int) -> int:
+    """Autograd reports a negative argument as an unsigned number."""
+    return number - 2**64 if number >= 2**63 else number
+
+
+@cache
+def stem_of(kind: type) -> str | None:
+    """`Addmm` for `AddmmBackward0`. None for a user's `autograd.Function`, whatever it is called."""
+    match = re.fullmatch(r"(\w+)Backward\d", kind.__name__)
+    is_torchs = getattr(torch._C._functions, kind.__name__, None) is kind  # type: ignore[attr-defined]
+    return match[1] if match and is_torchs else None
+
+
+def is_leaf(node: Node) -> bool:
+    return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def name_of(node: Node) -> str:
+    return node.name().removeprefix("torch::autograd::")

@@ -1,0 +1,41 @@
+"""The precision in which gradients are added up."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+# A CPU adds squares one after another, which keeps six digits of fp32 up to about this many.
+SHORT_SUM = 2**14
+
+
+def upcast(tensor: Tensor) -> Tensor:
+    """At least fp32: sums of half-precision products lose too much."""
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def squared_norms(stack: Tensor) -> Tensor:
+    """The squared norm of each `stack[i]`."""
+    if stack.ndim == 1:
+        return stack.square()
+    if stack.is_cpu and stack.numel() > SHORT_SUM * len(stack):
+        if stack.ndim == 2:
+            return stack.square().sum(1)
+        return torch.linalg.vector_norm(stack, dim=tuple(range(2, stack.ndim))).square_().sum(1)
+    return torch.linalg.vector_norm(stack, dim=tuple(range(1, stack.ndim))).square_()
+
+
+def product_rounding(like: Tensor) -> float:
+    """The relative error of an entry as a matrix product reads it. TF32 keeps 10 bits."""
+    if like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return 2**-10
+    return torch.finfo(like.dtype).eps
+
+
+@contextmanager
+def full_precision(like: Tensor) -> Iterator[None]:
+    """No graph and no autocast, for arithmetic on gradients."""
+    device = "cpu" if like.is_meta else like.device.type
+    with torch.no_grad(), torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        yield

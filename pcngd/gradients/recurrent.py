@@ -1,0 +1,88 @@
+"""`nn.LSTM`, `nn.GRU` and `nn.RNN`, step by step. The fused kernels hide their matrix products from autograd."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+State = tuple[Tensor, ...]
+# From the input's projection, the state, and the hidden state's weight (transposed) and bias, to the next state.
+Cell = Callable[[Tensor, State, Tensor, Tensor | None], State]
+
+
+def lstm_cell(from_input: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
+    input_gate, forget_gate, candidate, output_gate = from_input.addmm(state[0], weight).chunk(4, 1)
+    cell = torch.addcmul(forget_gate.sigmoid() * state[1], input_gate.sigmoid(), candidate.contiguous().tanh())
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def gru_cell(from_input: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
+    from_hidden = state[0] @ weight if bias is None else bias.addmm(state[0], weight)
+    sizes = [2 * len(weight), len(weight)]
+    (input_gates, input_part), (hidden_gates, hidden_part) = from_input.split(sizes, 1), from_hidden.split(sizes, 1)
+    reset, update = (input_gates + hidden_gates).sigmoid().chunk(2, 1)
+    candidate = torch.addcmul(input_part, reset, hidden_part).tanh()
+    return (torch.addcmul(candidate, update, state[0] - candidate),)
+
+
+def plain_cell(
+    activation: Callable[[Tensor], Tensor], from_input: Tensor, state: State, weight: Tensor, bias: Tensor | None
+) -> State:
+    return (activation(from_input.addmm(state[0], weight)),)
+
+
+CELLS: dict[Callable[..., object], Cell] = {
+    torch.lstm: lstm_cell,
+    torch.gru: gru_cell,
+    torch.rnn_tanh: partial(plain_cell, torch.tanh),
+    torch.rnn_relu: partial(plain_cell, torch.relu),
+}
+
+
+def unrolled(
+    cell: Cell,
+    inputs: Tensor,
+    initial: Tensor | Sequence[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """Takes the arguments of `torch.lstm` and its like for padded sequences, and returns what they return."""
+    directions = 1 + bidirectional
+    each = len(weights) // (layers * directions)
+    parts = [initial] if isinstance(initial, Tensor) else initial
+    states = list(zip(*(part.unbind() for part in parts), strict=True))
+    sequence = inputs.transpose(0, 1) if batch_first else inputs
+    for layer in range(layers):
+        if layer and dropout:
+            sequence = F.dropout(sequence, dropout, training)
+        outputs = []
+        for direction in range(directions):
+            index = layer * directions + direction
+            own = weights[index * each : (index + 1) * each]
+            output, states[index] = _one_direction(cell, sequence, states[index], own, has_biases, direction == 1)
+            outputs.append(output)
+        sequence = torch.cat(outputs, 2) if bidirectional else outputs[0]
+    return sequence.transpose(0, 1) if batch_first else sequence, *map(torch.stack, zip(*states, strict=True))
+
+
+def _one_direction(
+    cell: Cell, sequence: Tensor, state: State, weights: Sequence[Tensor], has_biases: bool, backwards: bool
+) -> tuple[Tensor, State]:
+    input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
+    if input_bias is not None and hidden_bias is not None and cell is not gru_cell:
+        input_bias, hidden_bias = input_bias + hidden_bias, None  # once, and not at each step
+    projection = weights[-1] if len(weights) % 2 else None
+    steps, hidden_weight, outputs = F.linear(sequence, weights[0], input_bias).unbind(), weights[1].t(), []
+    for from_input in reversed(steps) if backwards else steps:
+        state = cell(from_input, state, hidden_weight, hidden_bias)
+        if projection is not None:
+            state = F.linear(state[0], projection), state[1]
+        outputs.append(state[0])
+    return torch.stack(outputs[::-1] if backwards else outputs), state
