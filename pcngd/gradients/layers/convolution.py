@@ -108,7 +108,8 @@ def depthwise_by_image(inputs: Tensor, grad_outputs: Tensor, geometry: Geometry)
         windows = _windows(F.pad(inputs.movedim(1, -1), (0, 0, *margins)), output_size, counts, geometry)
         kernels, grads = inputs.new_zeros(images, *counts, channels), grad_outputs.movedim(1, -1)
         for position in product(*map(range, output_size)):
-            kernels.addcmul_(windows[:, *position], grads[:, *position].view(images, *[1] * len(taps), channels))
+            at: Any = (slice(None), *position)
+            kernels.addcmul_(windows[at], grads[at].view(images, *[1] * len(taps), channels))
         return geometry.with_dead_taps(kernels, taps)
     padding = margins[-2::-2]
     if margins[::2] != margins[1::2] or min(padding) < 0:
