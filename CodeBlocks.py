@@ -1,35 +1,94 @@
-"""The bricks of a run: the networks, and `Bricks`, which joins one to its data and its rule."""
+"""The bricks of a run: the networks, the rules, the data sets and the measures, and `Bricks`, which joins them.
 
-from collections.abc import Iterable, Mapping
+Each of the four has a table below. Add to it here, in a `--define` file, or from a script: see docs/extending.md.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from math import prod
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from pcngd.data.prepare import Data, prepare
-from pcngd.domains.settings import notice_idle_options
+from pcngd.algorithms.domain import Objective
+from pcngd.algorithms.domain.coral import CORAL
+from pcngd.algorithms.domain.dann import DANN
+from pcngd.algorithms.domain.group_dro import GroupDRO
+from pcngd.algorithms.domain.irm import IRM
+from pcngd.algorithms.domain.mixup import Mixup
+from pcngd.algorithms.domain.vrex import VREx
+from pcngd.algorithms.federated import FedAvg, LocalSGD, MinibatchSGD
+from pcngd.algorithms.federated.fedpcn import FedPCN
+from pcngd.algorithms.federated.fedprox import FedProx
+from pcngd.algorithms.federated.scaffold import Scaffold
+from pcngd.algorithms.per_class import Rule, bisection, mean, unit_norm
+from pcngd.algorithms.per_class.rescaled import Rescaled
+from pcngd.config.checks import integer, places
+from pcngd.config.options import option
+from pcngd.data import READERS
+from pcngd.data.samplers import oversampled, proportional, proportional_with_every_class, shuffled, whole_set
 from pcngd.errors import BadInput, choose, notice
 from pcngd.gradients.gradient import Gradient
+from pcngd.machine import explain_lack_of_memory, set_up_machine
 from pcngd.measures.measurer import Measurer
-from pcngd.pretrained import Backbone, fill_backbone, prepare_for_backbone, with_features
-from pcngd.runs import files
-from pcngd.runs.checks import integer, is_pretrained
-from pcngd.runs.folder import RunFolder, load_tensors
-from pcngd.runs.machine import Machine, explain_lack_of_memory, set_up_machine
-from pcngd.runs.naming import run_path
-from pcngd.runs.record import RunRecord
-from pcngd.runs.seed import clock_seed, seed_everything
-from pcngd.runs.settings import Settings, check_params
-from pcngd.training.kinds import trainer_for
+from pcngd.networks.pretrained import Backbone
+from pcngd.runner.assembly import assemble, stored_network
+from pcngd.runner.config import config_of
+from pcngd.runner.definitions import Definitions, run_definitions
+from pcngd.runner.naming import run_path
+from pcngd.runner.record import RunRecord
+from pcngd.runner.settings import Settings, check_params
+from pcngd.seeds import clock_seed
+from pcngd.store.folder import RunFolder
 
-__all__ = ["CNN", "MLP", "NETS", "VGG16", "Bricks", "Linear", "MultiPerceptron", "Net", "NetSpec", "NetVariables"]
-__all__ += ["Pretrained", "ResNet18", "ResNet32", "choose_seed", "load_net"]
+__all__ = ["DATASETS", "MEASURES", "NETS", "RULES", "Bricks", "choose_seed", "load_net"]
+__all__ += ["CNN", "MLP", "VGG16", "CifarResNet32", "Linear", "MultiPerceptron", "Pretrained", "ResNet18", "ResNet32"]
+__all__ += ["FedAvg", "Net", "NetSpec", "NetVariables", "Objective", "Rule", "mean", "option", "unit_norm"]
+__all__ += ["oversampled", "proportional", "proportional_with_every_class", "shuffled", "whole_set"]
+
+# ----------------------------------------------------------------------------------------------
+# THE RULES. A per-class rule is a way to draw batches, and a weight for each class's gradient.
+# ----------------------------------------------------------------------------------------------
+
+# fmt: off
+RULES: dict[str, Any] = {
+    "GD":          Rule(whole_set,                     mean),
+    "SGD":         Rule(proportional,                  mean),
+    "SGD+O":       Rule(oversampled,                   mean),
+    "PCNGD":       Rule(whole_set,                     unit_norm),
+    "PCNSGD":      Rule(proportional_with_every_class, unit_norm),
+    "PCNSGD+O":    Rule(oversampled,                   unit_norm),
+    "PCNSGD+R":    Rescaled(proportional_with_every_class),
+    "BISECTION":   Rule(whole_set,                     bisection),
+    "ShuffledSGD": Rule(shuffled,                      mean),
+    # On clients
+    "MinibatchSGD": MinibatchSGD,
+    "LocalSGD": LocalSGD,
+    "FedAvg": FedAvg,
+    "FedPCN": FedPCN,
+    "FedProx": FedProx,
+    "SCAFFOLD": Scaffold,
+    # On domains
+    "ERM": Objective,
+    "IRM": IRM,
+    "GroupDRO": GroupDRO,
+    "Mixup": Mixup,
+    "DANN": DANN,
+    "VREx": VREx,
+    "CORAL": CORAL,
+}
+# fmt: on
+
+# Yours is a function from DataFolder to {"train": a torch Dataset, "test": another}.
+DATASETS: dict[str, Any] = dict(READERS)
+
+# Yours is a function from the network to a number or a list. It is taken at every measurement.
+MEASURES: dict[str, Callable[[Any], Any]] = {}
 
 
 class NetVariables:
@@ -49,7 +108,7 @@ class NetVariables:
 
 @dataclass(frozen=True)
 class NetSpec:
-    """What a network is built for, and the layers that GF and DP ask for."""
+    """What a network is built for, and the layers that its options ask for."""
 
     name: str
     shape: tuple[int, ...]  # of one input
@@ -59,6 +118,7 @@ class NetSpec:
     image_size: int | None = None
     freeze: bool = False
     head_width: int | None = None
+    norm: str = "group"
 
     def image(self, smallest: int = 1) -> tuple[int, ...]:
         """Channels, height and width."""
@@ -78,12 +138,22 @@ class NetSpec:
             )
         return [nn.GroupNorm(channels // self.GF, channels)] if self.GF else []
 
+    def normalisation(self, channels: int) -> list[nn.Module]:
+        """As --norm and GF say."""
+        return [nn.BatchNorm2d(channels)] if self.norm == "batch" else self.group_norm(channels)
+
     def dropout(self) -> list[nn.Module]:
         return [nn.Dropout(self.DP)] if self.DP else []
 
 
 class Net(NetVariables, nn.Module):
     """A subclass takes a `NetSpec`, and either passes its layers up or has a `forward` of its own."""
+
+    ignores: tuple[str, ...] = ()  # those of GF, DP and norm for which it has no layers, so that they name no folder
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.ignores = vars(cls).get("ignores", ())  # a subclass may have added such layers
 
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
@@ -116,11 +186,15 @@ def without_offset(layer: nn.Linear | nn.Conv2d) -> nn.Module:
 
 
 class Linear(Net):
+    ignores = ("GF", "DP", "norm")
+
     def __init__(self, spec: NetSpec) -> None:
         super().__init__(nn.Flatten(), nn.Linear(prod(spec.shape), spec.classes))
 
 
 class MultiPerceptron(Net):
+    ignores = ("GF", "DP", "norm")
+
     def __init__(self, spec: NetSpec) -> None:
         super().__init__(
             nn.Flatten(),
@@ -133,20 +207,24 @@ class MultiPerceptron(Net):
 class MLP(Net):
     """`MLP:200x200`: a ReLU perceptron with hidden layers of these widths."""
 
+    ignores = ("GF", "norm")
+
+    @staticmethod
+    def checked_name(widths: str) -> str:
+        check, what = integer(1, 2**16), f"each width in MLP:{widths} (written as in MLP:200x200)"
+        return "x".join(str(check(width, what)) for width in widths.split("x"))
+
     def __init__(self, spec: NetSpec) -> None:
-        sizes = [prod(spec.shape), *hidden_widths(spec.name)]
+        sizes = [prod(spec.shape), *map(int, self.checked_name(spec.name.lower().partition(":")[2]).split("x"))]
         layers: list[nn.Module] = [nn.Flatten()]
         for inputs, outputs in pairwise(sizes):
             layers += [xavier(nn.Linear(inputs, outputs)), nn.ReLU(), *spec.dropout()]
         super().__init__(*layers, xavier(nn.Linear(sizes[-1], spec.classes)))
 
 
-def hidden_widths(name: str) -> list[int]:
-    widths = name.lower().partition(":")[2].split("x")
-    return [integer(1, 2**16)(width, f"each width in {name} (written as in MLP:200x200)") for width in widths]
-
-
 class CNN(Net):
+    ignores = ("GF", "DP", "norm")
+
     def __init__(self, spec: NetSpec) -> None:
         channels, height, width = spec.image(smallest=4)
         super().__init__(
@@ -167,7 +245,7 @@ class VGG16(Net):
         for stage, (width, depth) in enumerate(self.STAGES, start=1):
             pool = nn.AdaptiveAvgPool2d(1) if stage == len(self.STAGES) else nn.MaxPool2d(2, ceil_mode=True)
             for place in range(1, depth + 1):
-                layers += [xavier(nn.Conv2d(channels, width, 3, padding=1)), nn.Tanh(), *spec.group_norm(width)]
+                layers += [xavier(nn.Conv2d(channels, width, 3, padding=1)), nn.Tanh(), *spec.normalisation(width)]
                 layers += [pool] if place == depth else spec.dropout()
                 channels = width
         super().__init__(*layers, nn.Flatten(), *spec.dropout(), xavier(nn.Linear(channels, spec.classes)))
@@ -177,12 +255,12 @@ class Residual(nn.Module):
     def __init__(self, spec: NetSpec, channels: int, width: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(
-            *(nn.Conv2d(channels, width, 3, stride, padding=1), *spec.group_norm(width), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(width, width, 3, padding=1), *spec.group_norm(width)),
+            *(nn.Conv2d(channels, width, 3, stride, padding=1), *spec.normalisation(width), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(width, width, 3, padding=1), *spec.normalisation(width)),
         )
         self.shortcut = nn.Sequential()
         if stride != 1 or channels != width:
-            self.shortcut = nn.Sequential(nn.Conv2d(channels, width, 1, stride), *spec.group_norm(width))
+            self.shortcut = nn.Sequential(nn.Conv2d(channels, width, 1, stride), *spec.normalisation(width))
 
     def forward(self, inputs: Tensor) -> Tensor:
         total: Tensor = self.body(inputs) + self.shortcut(inputs)
@@ -201,26 +279,96 @@ def residual_stages(spec: NetSpec, widths: tuple[int, ...], depth: int) -> list[
 
 
 class ResNet18(Net):
+    ignores = ("DP",)
+
     def __init__(self, spec: NetSpec) -> None:
         if spec.GF == 1 and max(spec.image()[1:]) <= 32:
             notice("with GF=1, GroupNorm erases the 1×1 maps of ResNet18's last stage, and it cannot learn; raise GF.")
         super().__init__(
-            *(nn.Conv2d(spec.image()[0], 64, 7, stride=2, padding=3), *spec.group_norm(64), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(spec.image()[0], 64, 7, stride=2, padding=3), *spec.normalisation(64), nn.ReLU(inplace=True)),
             nn.MaxPool2d(3, stride=2, padding=1),
             *residual_stages(spec, (64, 128, 256, 512), depth=2),
         )
 
 
 class ResNet32(Net):
+    ignores = ("DP",)
+
     def __init__(self, spec: NetSpec) -> None:
         super().__init__(
-            *(nn.Conv2d(spec.image()[0], 16, 3, padding=1), *spec.group_norm(16), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(spec.image()[0], 16, 3, padding=1), *spec.normalisation(16), nn.ReLU(inplace=True)),
             *residual_stages(spec, (16, 32, 64), depth=5),
         )
 
 
+class PaddedResidual(nn.Module):
+    """Its shortcut has no weights: it skips pixels, and pads the channels with zeros."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.stride, self.padding = width // channels, (width - channels) // 2
+        self.body = nn.Sequential(
+            *(he(nn.Conv2d(channels, width, 3, self.stride, padding=1, bias=False)), nn.BatchNorm2d(width), nn.ReLU()),
+            *(he(nn.Conv2d(width, width, 3, padding=1, bias=False)), nn.BatchNorm2d(width)),
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        shortcut = inputs
+        if self.stride > 1:
+            shortcut = F.pad(inputs[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding))
+        return F.relu(self.body(inputs) + shortcut)
+
+
+class CifarResNet32(Net):
+    """He et al.'s, on which the long-tail literature reports: 464,154 parameters for ten classes."""
+
+    ignores = ("GF", "DP", "norm")
+
+    def __init__(self, spec: NetSpec) -> None:
+        widths = [16] * 6 + [32] * 5 + [64] * 5
+        super().__init__(
+            *(he(nn.Conv2d(spec.image()[0], 16, 3, padding=1, bias=False)), nn.BatchNorm2d(16), nn.ReLU()),
+            *(PaddedResidual(channels, width) for channels, width in pairwise(widths)),
+            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), he(nn.Linear(64, spec.classes))),
+        )
+
+
+class Torchvision(Net):
+    """`torchvision:NAME`: that classifier, with random weights. --image-size scales the images for it."""
+
+    ignores = ("GF", "DP", "norm")
+
+    @staticmethod
+    def checked_name(name: str) -> str:
+        from torchvision import models
+
+        return choose(name, models.list_models(models), "torchvision classifier")
+
+    def __init__(self, spec: NetSpec) -> None:
+        from torchvision import models
+
+        name, channels, side = spec.name.partition(":")[2], spec.image()[0], spec.image_size or spec.image()[1]
+        if channels not in (1, 3):
+            raise BadInput(f"{spec.name} takes grey or colour images, and these have {channels} channels; use CNN.")
+        options: dict[str, Any] = {"image_size": side} if name.startswith("vit_") else {}
+        options |= {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
+        try:
+            super().__init__(models.get_model(name, num_classes=spec.classes, **options))
+        except AssertionError as error:
+            raise BadInput(f"{spec.name} cannot take {side}×{side} images ({error}); give --image-size 224.") from None
+        self.side = spec.image_size
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.side and inputs.shape[2:] != (self.side, self.side):
+            inputs = F.interpolate(inputs, self.side, mode="bilinear")
+        return super().forward(inputs.expand(-1, 3, -1, -1))
+
+
 class Pretrained(Net):
     """`timm:NAME`: that network's backbone, under a new last layer, and with --head-width a hidden one."""
+
+    ignores = ("GF", "norm")
+    checked_name = staticmethod(str)  # timm takes seconds to import, so the name is looked up later
 
     def __init__(self, spec: NetSpec) -> None:
         backbone = Backbone(spec.name, spec.image(), spec.image_size)
@@ -240,116 +388,89 @@ NETS: dict[str, Any] = {
     "VGG16": VGG16,
     "ResNet18": ResNet18,
     "ResNet32": ResNet32,
+    "CifarResNet32": CifarResNet32,
 }
+NET_FAMILIES = {"MLP:200x200": MLP, "torchvision:NAME": Torchvision, "timm:NAME": Pretrained}
 
 # ----------------------------------------------------------------------------------------------
 # THE BRICKS
 # ----------------------------------------------------------------------------------------------
 
-NET_SETTINGS = ("GF", "DP", "image_size", "freeze", "head_width")  # those that a NetSpec holds
+
+def definitions(files: Iterable[str] = ()) -> Definitions:
+    """The tables above, once these --define files have added to them."""
+    run_definitions(files)
+    return Definitions(NETS, NET_FAMILIES, RULES, DATASETS, MEASURES)
 
 
 def checked(params: Mapping[str, Any]) -> Settings:
-    settings = check_params(params)
-    if is_pretrained(settings.Architecture):
-        return replace(settings, Architecture=settings.Architecture.strip().lower())
-    if settings.Architecture.strip().upper().startswith("MLP:"):
-        return replace(settings, Architecture="MLP:" + "x".join(map(str, hidden_widths(settings.Architecture))))
-    known = [*NETS, "MLP:200x200", "timm:NAME"]
-    return replace(settings, Architecture=choose(settings.Architecture, known, "Architecture"))
+    return check_params(params, definitions(places(params.get("define") or [], "--define")))
 
 
 def choose_seed(params: Mapping[str, Any]) -> int:
     """The seed that was asked for, or else the one that this run began with, or else a new one."""
     settings = checked(params)
-    if settings.seed is not None:
-        return settings.seed
+    if settings.run.seed is not None:
+        return settings.run.seed
 
     def stored_or_new() -> int:
-        stored = RunFolder(run_path(settings)).stored_seed()
-        return clock_seed() if stored is None else stored
+        stored = RunFolder(run_path(settings)).stored_config()
+        return clock_seed() if stored is None else int(stored["seed"])
 
-    return set_up_machine(settings).from_first(stored_or_new)
+    return set_up_machine(settings.machine).broadcast(stored_or_new)
 
 
-def new_net(spec: NetSpec) -> Net:
-    family = Pretrained if is_pretrained(spec.name) else MLP if spec.name.startswith("MLP:") else None
-    net: Net = (family or NETS[choose(spec.name, NETS, "Architecture")])(spec)
+def new_net(options: Mapping[str, Any], shape: tuple[int, ...], classes: int) -> Any:
+    """Any `nn.Module` that NETS gives becomes a `Net` too, and its weights keep their names."""
+    name, build = definitions().network(options["Architecture"])
+    own = {field.name: options[field.name] for field in fields(NetSpec)[3:] if field.name in options}
+    net = build(NetSpec(name, shape, classes, **own))
+    if not isinstance(net, nn.Module):
+        raise BadInput(f"NETS[{name!r}] gives a {type(net).__name__}; give a function from a NetSpec to an nn.Module.")
+    if not any(parameter.requires_grad for parameter in net.parameters()):
+        raise BadInput(f"NETS[{name!r}] gives a network with no trainable parameter; give it a layer with weights.")
+    if not isinstance(net, NetVariables):
+        net.__class__ = type(type(net).__name__, (type(net), Net), {})
+        vars(net)["measurements"] = []
     return net
 
 
-def build_net(spec: NetSpec) -> Net:
-    net = new_net(spec)
-    for setting, layer in (("GF", nn.GroupNorm), ("DP", nn.Dropout)):
-        if getattr(spec, setting) and not any(isinstance(module, layer) for module in net.modules()):
-            notice(f"{spec.name} has no {layer.__name__} layer, so {setting}={getattr(spec, setting)} changes nothing.")
-    return net
+def load_net(run_folder: str | PathLike[str], which: str = "last") -> Net:
+    """A finished run's `last` or `best` network with its measurements, on the CPU and in evaluation mode.
 
-
-def net_and_data(settings: Settings, seed: int, machine: Machine) -> tuple[Net, Data]:
-    name = settings.Architecture
-    data = prepare_for_backbone(settings) if is_pretrained(name) else prepare(settings)
-    seed_everything(seed)
-    net = build_net(NetSpec(name, data.shape, len(data.names), **{key: getattr(settings, key) for key in NET_SETTINGS}))
-    if isinstance(net, Pretrained):
-        fill_backbone(net.backbone, settings)
-        if settings.freeze and settings.augment == "none":
-            data = with_features(data, net.backbone, machine)
-    return net, data
-
-
-def load_net(run_folder: str | PathLike[str]) -> Net:
-    """A finished run's network with its measurements, on the CPU and in evaluation mode. It needs no data."""
-    folder = Path(run_folder).expanduser()
-    config = config_of_finished_run(folder)
-    layers = {key: config[key] for key in NET_SETTINGS if key in config}
-    with torch.random.fork_rng(devices=[]):  # the caller's random numbers stay as they were
-        net = new_net(NetSpec(config["Architecture"], tuple(config["input_shape"]), len(config["classes"]), **layers))
-    net.to(torch.float64 if config.get("precision") == "fp64" else torch.float32)
-    try:
-        net.load_state_dict(load_tensors(folder / files.WEIGHTS))
-    except RuntimeError:
-        raise BadInput(
-            f"{folder / files.WEIGHTS} does not fit {config['Architecture']} as now defined; restore its definition."
-        ) from None
-    net.measurements += files.read_metrics(folder)
-    return net.eval()
-
-
-def config_of_finished_run(folder: Path) -> dict[str, Any]:
-    if not (folder / files.CONFIG).is_file():
-        example = next(folder.glob(f"**/Sample*/{files.CONFIG}"), folder / "…" / "Sample1" / files.CONFIG).parent
-        raise BadInput(f"{folder} is not a run's folder; give one that holds {files.CONFIG}, such as {example}.")
-    state = files.read_status(folder)["state"]
-    if state != "finished":
-        fix = "run it again with a lower LR" if state == "diverged" else "its command, run again, finishes it"
-        raise BadInput(f"the run in {folder} is {state}, so it has no final network; {fix}.")
-    needed = files.read_object(folder / files.CONFIG, "Architecture", "input_shape", "preprocessing")
-    return files.read_config(folder) | needed
+    It needs no data, and runs no code that the folder names: register a network of your own first.
+    """
+    net: Any
+    net, measurements = stored_network(Path(run_folder).expanduser(), which, new_net)
+    net.measurements += measurements
+    return net.eval()  # type: ignore[no-any-return]
 
 
 class Bricks:
     """Everything one run needs. Making it checks `params` and reads the data, and writes no result."""
 
     def __init__(self, params: Mapping[str, Any]) -> None:
-        seed = choose_seed(params)
-        settings = replace(checked(params), seed=seed)
-        machine = set_up_machine(settings)
-        notice_idle_options(settings)
+        settings = checked({**params, "seed": choose_seed(params)})
+        settings.notice_idle_options()
+        machine, folder = set_up_machine(settings.machine), RunFolder(run_path(settings))
         with explain_lack_of_memory("keep fewer examples with --majority or --classes"):
-            self.model, data = net_and_data(settings, seed, machine)
-            self._trainer = trainer_for(self.model, data, settings, machine)
-        self._measurer = Measurer(self._trainer)
-        self._record = RunRecord(self._trainer, self._measurer, self.model.measurements)
+            self._trainer, digests = assemble(settings, new_net, machine, folder.path)
+        self.model: Any = self._trainer.model
+        self._measurer = Measurer(
+            self._trainer, settings.measuring, dict(MEASURES), machine.broadcast(folder.stored_config)
+        )
+        measurements: Any = self.model.measurements
+        config = config_of(settings, definitions(), self._measurer, digests)
+        self._record = RunRecord(settings, self._measurer, folder, config, measurements)
         self.loaders = self._trainer.class_loaders()
-        self.folder = self._record.folder.path
+        self.folder = folder.path
 
     def open_run(self) -> AbstractContextManager[None]:
         """Takes the run's folder, and restores its checkpoint if it has one."""
         return self._record.open()
 
     def remaining_steps(self) -> Iterable[int]:
-        """The numbers of the steps still to take; none for a finished run."""
+        """The numbers of the steps still to take; none for a finished run. A `break` ends a valid, shorter run."""
         return self._record.remaining_steps()
 
     def draw_batch(self) -> Any:

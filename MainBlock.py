@@ -3,31 +3,34 @@
 
     python3 MainBlock.py SampleIndex FolderName Dataset Architecture DataFolder LR BS GF DP [options]
 
-`--help` explains the options. PythonRunManager.sh calls this once for each run of a sweep.
+`--help` explains the options, and `--list` names the data sets, networks and algorithms.
+PythonRunManager.sh calls this once for each run of a sweep.
 """
 
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pcngd.errors import exit_status
-from pcngd.runs.command_line import read_command_line
+from pcngd.config import checks
+from pcngd.errors import exit_status, say
+from pcngd.runner.command_line import read_command_line, wants_listing
 
-# Edit freely. An option on the command line wins.
+# Edit freely, or add any other option. The command line wins, and --no-defaults ignores this block.
 DEFAULTS: dict[str, Any] = {
     # The rule and its budget
     "algorithm": "PCNSGD+O",
     "epochs": 10,
     "steps": None,
     "seed": None,
-    "refresh": 1,
-    "projection_floor": 0.01,
+    "stop_after": None,
+    "define": None,
     # The data
     "classes": None,
     "imbalance": None,
     "profile": "exp",
     "majority": None,
     "data_seed": 0,
+    "valid_from": "test",
     # Your own images and tables, and pretrained networks
     "image_size": None,
     "freeze": False,
@@ -60,15 +63,19 @@ DEFAULTS: dict[str, Any] = {
     "engine": "auto",
     "batch_norm": "exact",
     "compile": False,
-    "patience": 600.0,
+    "process_timeout": 600.0,
 }
 
 
 def run(arguments: Sequence[str]) -> None:
-    params = read_command_line(arguments, DEFAULTS)
+    files = wants_listing(arguments)
+    params = read_command_line(arguments, DEFAULTS) if files is None else {}
 
     import CodeBlocks  # only now, so that --help and most refusals do not wait for torch
 
+    if files is not None:
+        say(CodeBlocks.definitions(files or checks.places(DEFAULTS.get("define") or [], "define")).listing())
+        return
     params["seed"] = CodeBlocks.choose_seed(params)
     bricks = CodeBlocks.Bricks(params)
 

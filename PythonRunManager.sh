@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs replicas i1 to i2 of every combination of the settings below.
 #
-#   ./PythonRunManager.sh i1 i2 [options for MainBlock.py ...]
+#   ./PythonRunManager.sh i1 i2 [--dry-run] [options for MainBlock.py ...]
 #
 # Edit the settings here, or give them in the environment:
 #
@@ -10,11 +10,11 @@
 : "${FolderName:=Results}"    # where results go
 : "${DataFolder:=Data}"       # where the data are, or get downloaded to
 
-# Each of these is a list, with spaces between its values.
-: "${Dataset:=Digits}"        # Digits CIFAR10 CIFAR100 MNIST FashionMNIST Arrays ImageFolder Table ColoredMNIST PACS DomainFolder
-: "${Architecture:=CNN}"      # Linear MultiPerceptron CNN VGG16 ResNet18 ResNet32 MLP:200x200 timm:NAME
-: "${Algorithm:=SGD PCNSGD}"  # GD SGD SGD+O PCNGD PCNSGD PCNSGD+O PCNSGD+R; more in docs/clients.md and docs/domains.md
-: "${LR:=0.3 0.1}"            # learning rate
+# Each of these is a list, with spaces between its values. `./PythonRunManager.sh --list` gives the names.
+: "${Dataset:=Digits}"
+: "${Architecture:=CNN}"
+: "${Algorithm:=SGD PCNSGD}"
+: "${LR:=0.3 0.1}"            # learning rate; auto searches it for each method on validation data
 : "${BS:=128}"                # batch size, over all classes
 : "${GF:=0}"                  # channels in each GroupNorm group; 0: no GroupNorm
 : "${DP:=0}"                  # dropout probability; 0: no dropout
@@ -32,29 +32,37 @@ while [ -L "$script" ]; do
     case $target in /*) script=$target ;; *) script=$(dirname "$script")/$target ;; esac
 done
 here=${PCNGD_HOME:-$(CDPATH='' cd -- "$(dirname -- "$script")" && pwd)}
-# shellcheck source=pcngd/shell/sweep.sh
-. "$here/pcngd/shell/sweep.sh"
+# shellcheck source=pcngd/shell/python.sh
+. "$here/pcngd/shell/python.sh"
+usage="usage: $0 i1 i2 [options for MainBlock.py ...]"
 
-{  # read whole before it runs, so that this file can be edited during a sweep
-begin_sweep "$@"
+case ${1:-} in
+    -h | --help) sed -n '2,/^set -f/p' "$script" | sed '$d' && exit ;;
+    --list) find_python "$here/requirements.txt" && exec "$PYTHON" "$here/MainBlock.py" "$@" ;;
+esac
+[ $# -ge 2 ] || refuse "give the first and the last replica; $usage"
+[[ $1 =~ ^[0-9]{1,18}$ && $2 =~ ^[0-9]{1,18}$ ]] || refuse "i1 and i2 must be whole numbers from 0, not '$1' and '$2'; $usage"
+first=$((10#$1)) last=$((10#$2))
+[ "$first" -le "$last" ] || refuse "i1 ($first) is above i2 ($last); give the lower replica first."
+for name in Dataset Architecture Algorithm LR BS GF DP; do
+    [[ ${!name} = *[![:space:]]* ]] || refuse "$name is blank; give at least one value."
+done
+[[ $Imbalance = *[![:space:]]* ]] || Imbalance=usual
+case $FolderName in -*) FolderName=./$FolderName ;; esac
 shift 2
 
-for ((i = first; i <= last; i++)); do
-  for dataset in $Dataset; do
-    for imbalance in $(imbalances_for "$dataset"); do
-      for architecture in $Architecture; do
-        for algorithm in $Algorithm; do
-          for lr in $LR; do
-            for bs in $BS; do
-              for gf in $GF; do
-                for dp in $DP; do
-                  for varied in "${variations[@]}"; do
-                    # shellcheck disable=SC2206
-                    options=(--algorithm "$algorithm" --seed $((Seed + i)) $varied)
-                    [ "$imbalance" = none ] || options+=(--imbalance "$imbalance")
-                    launch "replica $i: $dataset imbalance=$imbalance $architecture $algorithm LR=$lr BS=$bs GF=$gf DP=$dp$varied" \
-                      "$PYTHON" "$here/MainBlock.py" "$i" "$FolderName" "$dataset" "$architecture" "$DataFolder" \
-                      "$lr" "$bs" "$gf" "$dp" "${options[@]}" "$@"
+combinations() {
+  for ((i = first; i <= last; i++)); do
+    for dataset in $Dataset; do
+      for imbalance in $Imbalance; do
+        for architecture in $Architecture; do
+          for algorithm in $Algorithm; do
+            for lr in $LR; do
+              for bs in $BS; do
+                for gf in $GF; do
+                  for dp in $DP; do
+                    printf '%s\0' "$i" "$FolderName" "$dataset" "$architecture" "$DataFolder" "$lr" "$bs" "$gf" "$dp" \
+                      "$algorithm" "$imbalance"
                   done
                 done
               done
@@ -64,7 +72,10 @@ for ((i = first; i <= last; i++)); do
       done
     done
   done
-done
-
-end_sweep
 }
+
+# Each combination becomes one call of
+#   MainBlock.py i FolderName Dataset Architecture DataFolder LR BS GF DP --algorithm … --seed … --imbalance … [options]
+find_python "$here/requirements.txt"
+export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
+exec "$PYTHON" -P -m pcngd.cli.sweep "$Jobs" "$Seed" "$Vary" "$@" < <(combinations)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,9 @@ from benchmarks import rivals
 from pcngd.data.imbalance import kept_counts
 from pcngd.data.prepare import Data
 from pcngd.data.source import Examples
-from pcngd.runs.machine import set_up_machine
-from pcngd.runs.settings import Settings
+from pcngd.machine import Machine, set_up_machine
 from pcngd.training.by_class import ClassTrainer
+from pcngd.training.trainer import Job
 
 # Takes the step with the given number, and returns its direction.
 Step = Callable[[int], list[Tensor]]
@@ -40,7 +40,7 @@ class Row:
         """TorchJD's Jacobian costs a pass for each class, and its Gramian the weights for each example."""
         return self.classes <= {"MultiPerceptron": 100, "CNN": 2}.get(self.network, 10)
 
-    def trainer(self, options: dict[str, Any]) -> ClassTrainer:
+    def trainer(self, options: dict[str, Any], machine: Machine | None = None) -> ClassTrainer:
         """On random pixels: what a step costs does not depend on what the images show."""
         # Enough examples for every class to be in each batch.
         shares = kept_counts(np.full(self.classes, 10**6), self.imbalance, "exp", None)
@@ -50,10 +50,14 @@ class Row:
         names, statistics = list(map(str, range(self.classes))), {"mean": [128.0] * 3, "std": [74.0] * 3}
         data = Data(names, counts.tolist(), SHAPE, {"train": Examples.of(images, labels)}, statistics, "")
         algorithm = "PCNSGD" if self.batches == "proportional" else "PCNSGD+O"
-        settings = replace(Settings(algorithm=algorithm, BS=self.size, LR=RATE, seed=0), **options)
+        params = {"Architecture": self.network, "algorithm": algorithm, "BS": self.size, "LR": RATE, "GF": 16}
+        settings = CodeBlocks.checked(params | options)
         torch.manual_seed(0)
-        model = CodeBlocks.NETS[self.network](CodeBlocks.NetSpec(self.network, SHAPE, self.classes, GF=16))
-        return ClassTrainer(model, data, settings, set_up_machine(settings))
+        model = CodeBlocks.new_net(settings.values(), SHAPE, self.classes)
+        machine = machine or set_up_machine(settings.machine)
+        return ClassTrainer(
+            Job(model, self.network, data, settings.algorithms, settings.family, settings.training, machine, 0)
+        )
 
 
 def our_step(trainer: ClassTrainer) -> Step:
@@ -74,7 +78,7 @@ def rival_step(name: str, trainer: ClassTrainer, initial: nn.Module, channels_la
     ways = {PLAIN: rivals.plain_sgd, LOOP: rivals.loop, AUTHORS: rivals.loop, "vmap": rivals.vmap}
     ways["Opacus"] = rivals.opacus
     ways["TorchJD"] = rivals.torchjd_jacobian if by_jacobian else rivals.torchjd_gramian
-    if trainer.settings.compile and name == PLAIN:
+    if trainer.family.compile and name == PLAIN:
         model.compile(dynamic=False, mode="reduce-overhead" if trainer.machine.device.type == "cuda" else None)
     direction_of, parameters = ways[name](model), list(model.parameters())
 

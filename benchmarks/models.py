@@ -20,7 +20,7 @@ import pcngd
 from benchmarks import rivals
 from benchmarks.measuring import PeakMemory, hardware, return_freed_memory, seconds
 from benchmarks.tables import markdown
-from pcngd.runs.machine import keep_freed_memory
+from pcngd.machine import keep_freed_memory
 
 CLASSES, PER_CLASS, MANY_CLASSES = 20, 3, 200
 TOKENS, WIDTH, VOCABULARY = 32, 128, 1000

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pcngd.measures.timing import MOST, log_spaced
-from pcngd.rules import RULES
-from pcngd.runs.files import METRICS
-from pcngd.runs.settings import LOSSES
+from pcngd.config.training import LOSSES
+from pcngd.measures.measurer import MOST, log_spaced
+from pcngd.store.files import METRICS
+from pcngd.store.first_release import ALGORITHMS
 from tests.synthetic_runs import write_run
 
 STEPS, REPLICAS = 2000, 5
@@ -25,7 +25,7 @@ MOST_SECONDS, MOST_GROWTH = 30, 12
 def write_sweep(root: Path, runs: int, classes: int, problems: int, methods: int) -> int:
     """More runs mean a finer grid of learning rates. Returns the bytes of measurements that the report must read."""
     names, measured = [f"kind {number}" for number in range(classes)], sorted({0, STEPS} | log_spaced(MOST, STEPS))
-    kinds = list(islice(product(LOSSES, RULES), methods))
+    kinds = list(islice(product(LOSSES, ALGORITHMS["classes"]), methods))
     rates = np.geomspace(0.001, 1, math.ceil(runs / (problems * methods * REPLICAS))).tolist()
     grid = product(rates, range(1, REPLICAS + 1), range(problems), kinds)
     originals: list[Path] = []

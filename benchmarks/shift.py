@@ -16,9 +16,11 @@ from scipy import stats
 from benchmarks.measuring import hardware, run_command
 from benchmarks.tables import markdown
 from pcngd import measure_shift
-from pcngd.runs.settings import check_params
+from pcngd.config.machine import MachineOptions
+from pcngd.data.options import DataOptions
 from pcngd.shift.estimate import Shift, estimate
 from pcngd.shift.inputs import load
+from pcngd.shift.options import ShiftOptions
 from pcngd.shift.sample import MOST_EXAMPLES
 
 EXAMPLES = 5000  # of each side, in the made-up cases
@@ -151,7 +153,8 @@ def made_up(seeds: Sequence[int]) -> Iterator[Row]:
 
 def real(folder: str, seed: int) -> Iterator[Row]:
     def measured(dataset: str, seed: int, **options: Any) -> Shift:
-        settings = check_params({"Dataset": dataset, "DataFolder": folder, "data_seed": data_seed, **options})
+        chosen = DataOptions(Dataset=dataset, DataFolder=str(folder), data_seed=data_seed, **options)
+        settings = ShiftOptions(chosen, None, MachineOptions())
         domains = load(settings, not options, MOST_EXAMPLES, seed)
         sides = domains.by_name[domains.train[0]], domains.by_name[domains.test[0]]
         return estimate(sides, domains.classes, seed, MOST_EXAMPLES, noise_floor=False)

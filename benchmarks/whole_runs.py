@@ -17,7 +17,7 @@ import torch
 from benchmarks.contenders import Row, our_step
 from benchmarks.measuring import hardware, run_command, seconds
 from benchmarks.tables import markdown
-from pcngd.runs.files import read_metrics
+from pcngd.store.files import read_metrics
 
 Lines = Iterator[tuple[str, str, float]]
 CPU = torch.device("cpu")

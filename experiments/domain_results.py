@@ -16,7 +16,7 @@ from experiments.domains import HARSH, REPLICAS, STRONG, TRIALS, DomainStudy, Si
 from experiments.results import shown
 from pcngd.report import estimate
 from pcngd.report.figures.looks import COLOURS, MARKERS
-from pcngd.runs import files
+from pcngd.store.measures import Row
 
 FIGURES = Path(__file__).resolve().parent.parent / "docs" / "figures"
 TEST = "test/domain_accuracy"
@@ -128,7 +128,7 @@ def spread(study: DomainStudy) -> str:
 
 
 def harsh(study: DomainStudy) -> str:
-    def summary(rows: list[files.Row], key: str) -> str:
+    def summary(rows: list[Row], key: str) -> str:
         values = [100 * fmean(row[key]) for row in rows]
         return f"{fmean(values):.1f} ({min(values):.1f}–{max(values):.1f})"
 

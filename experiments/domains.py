@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+import CodeBlocks
 from experiments.study import Arm, Study
 from pcngd.data.domains import read_domains
 from pcngd.data.images.by_domain import PACS_DOMAINS
-from pcngd.pretrained import cached_features
-from pcngd.runs import files
-from pcngd.runs.settings import check_params
+from pcngd.machine import set_up_machine
+from pcngd.networks.pretrained import at_backbone_size, cached_features
 from pcngd.shift import command, output
+from pcngd.store.measures import Row
 
 Params = dict[str, Any]
 Side = tuple[str, ...]
@@ -85,7 +86,7 @@ class DomainStudy(Study):
             for train in combinations(PACS_DOMAINS, size)
         ]
 
-    def last(self, training: Training, rule: Params, replica: int) -> files.Row:
+    def last(self, training: Training, rule: Params, replica: int) -> Row:
         """The run's last measurement."""
         params = training.data | training.network | {"optimizer": "adam", "measurements": 0, "gradient_sample": 0}
         params |= {"train_domains": ",".join(training.train), "test_domains": ",".join(training.tested)}
@@ -94,7 +95,7 @@ class DomainStudy(Study):
             raise SystemExit(f"{rule} diverged on {training.train}; take it out of the study.")
         return rows[-1]
 
-    def trials(self, training: Training, rule: str) -> Iterator[tuple[Params, files.Row]]:
+    def trials(self, training: Training, rule: str) -> Iterator[tuple[Params, Row]]:
         for trial in TRIALS[rule]:
             yield trial, self.last(training, {"algorithm": rule, **trial}, REPLICAS[0])
 
@@ -102,15 +103,15 @@ class DomainStudy(Study):
         """By the mean accuracy on what is held out from the training domains."""
         return max(self.trials(training, rule), key=lambda tried: fmean(tried[1]["valid/domain_accuracy"]))[0]
 
-    def tuned(self, training: Training, rule: str) -> list[files.Row]:
+    def tuned(self, training: Training, rule: str) -> list[Row]:
         params = {"algorithm": rule, **self.chosen(training, rule)}
         return [self.last(training, params, replica) for replica in REPLICAS]
 
-    def strong(self, training: Training, rule: str) -> list[files.Row]:
+    def strong(self, training: Training, rule: str) -> list[Row]:
         params = {"algorithm": rule, "LR": 3e-3, "weight_decay": 2e-3, **STRONG[rule]}
         return [self.last(training, params, replica) for replica in REPLICAS]
 
-    def harsh(self, rule: Params) -> list[files.Row]:
+    def harsh(self, rule: Params) -> list[Row]:
         """One replica on each split of two against two."""
         return [self.last(training, {"LR": 3e-3, **rule}, REPLICAS[0]) for training in self.pacs(2, "pacs-settings")]
 
@@ -148,9 +149,15 @@ class DomainStudy(Study):
         path = self.root / "pacs-features.npz"
         if not path.exists():
             params = {"Dataset": "PACS", "DataFolder": self.options.DataFolder, "Architecture": BACKBONE}
-            classes, domains = read_domains(settings := check_params(params))
+            settings, network = CodeBlocks.checked(params), params["Architecture"]
+            classes, domains = read_domains(at_backbone_size(settings.data, network))
             arrays = {
-                "x": np.concatenate([cached_features(settings, examples) for examples in domains.values()]),
+                "x": np.concatenate(
+                    [
+                        cached_features(settings.data, network, examples, set_up_machine(settings.machine))
+                        for examples in domains.values()
+                    ]
+                ),
                 "y": np.concatenate([np.array(classes)[examples.labels] for examples in domains.values()]),
                 "domain": np.concatenate([[name] * len(examples.rows) for name, examples in domains.items()]),
             }

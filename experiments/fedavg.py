@@ -10,7 +10,7 @@ import torch
 from benchmarks.tables import markdown
 from experiments.racing import Counts, Race
 from experiments.study import Study
-from pcngd.clients.trainer import ClientTrainer
+from pcngd.training.clients.trainer import ClientTrainer
 
 GOAL, MOST_ROUNDS, REPLICAS = 0.97, 1500, (1, 2, 3)
 RATES = {10: (0.1, 0.2, 0.05), 600: (0.4, 0.8, 0.2)}  # by batch size; 600 is a whole client

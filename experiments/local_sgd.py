@@ -14,8 +14,8 @@ import CodeBlocks
 from benchmarks.tables import markdown
 from experiments.racing import Race
 from experiments.study import Study
-from pcngd.clients.trainer import ClientTrainer
 from pcngd.report.figures.canvas import house_style
+from pcngd.training.clients.trainer import ClientTrainer
 
 EPSILON, MOST_STEPS = 0.005, 60_000
 CLIENTS, GAPS = (1, 4, 16, 64), (1, 4, 16, 64, 256)

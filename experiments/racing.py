@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import CodeBlocks
+from benchmarks.runs import trainer_for
 from experiments.study import SEED
-from pcngd.clients.trainer import ClientTrainer
-from pcngd.runs.files import write_atomically
-from pcngd.runs.machine import set_up_machine
+from pcngd.store.files import write_atomically
+from pcngd.training.clients.trainer import ClientTrainer
 
 # The goal is checked whenever the steps have grown by this factor.
 RESOLUTION = 1.03
@@ -51,9 +50,7 @@ class Race:
         return best
 
     def _run(self, params: Mapping[str, Any], most: float) -> dict[str, Any]:
-        settings = CodeBlocks.checked({**params, "steps": 2**62})
-        machine = set_up_machine(settings)
-        trainer = ClientTrainer(*CodeBlocks.net_and_data(settings, params["seed"], machine), settings, machine)
+        trainer = trainer_for({**params, "steps": 2**62})
         met: dict[str, Counts] = {}
         checked = 0
         while trainer.step < most and len(met) < len(self.goals) and trainer.first_bad_step() is None:

@@ -4,13 +4,11 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-import CodeBlocks
+from benchmarks.runs import trainer_for
 from benchmarks.tables import markdown
 from experiments.study import SEED, Study
-from pcngd.clients.privacy import reconstruct
-from pcngd.clients.trainer import ClientTrainer
 from pcngd.report.figures.canvas import house_style
-from pcngd.runs.machine import set_up_machine
+from pcngd.training.clients.privacy import reconstruct
 
 NOISES, EXAMPLES, SHOWN = (0, 0.001, 0.01, 0.1, 1), 50, 8
 
@@ -19,13 +17,11 @@ def attack(data_folder: str, noise: float) -> tuple[np.ndarray, np.ndarray, floa
     """The examples, what the first layer's changes give away, and one round's ε. Each round starts afresh."""
     params = {"Dataset": "MNIST", "DataFolder": data_folder, "Architecture": "MLP:200x200", "majority": 100, "BS": 1}
     params |= {"algorithm": "LocalSGD", "clients": 1, "clip": 0.1, "noise": noise, "seed": SEED, "device": "cpu"}
-    settings = CodeBlocks.checked(params)
-    machine = set_up_machine(settings)
-    trainer = ClientTrainer(*CodeBlocks.net_and_data(settings, SEED, machine), settings, machine)
+    trainer = trainer_for(params)
     start, examples, found = trainer.weights.read(), [], []
     for _ in range(EXAMPLES):
         planned = trainer.draw_batch()
-        examples.append(trainer.splits["train"].take(torch.from_numpy(planned.jobs[0].rows[0]))[0].flatten())
+        examples.append(trainer.splits["train"].take(torch.from_numpy(planned.tasks[0].rows[0]))[0].flatten())
         trainer.update(trainer.direction(planned))
         found.append(reconstruct(*trainer.weights.parts(trainer.weights.read() - start)[:2]))
         trainer.weights.write(start)

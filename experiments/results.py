@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.tables import markdown
-from pcngd.measures.dynamics import setback
 from pcngd.report import Estimate, Problem, Setting, estimate, load, paired
 from pcngd.report.figures import render
+from pcngd.store.dynamics import setback
 
 RIVAL = "SGD+O"
 # The start of a study's folder, and the macro recall that its τ waits for: within reach of a short run.

@@ -14,11 +14,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
+import CodeBlocks
 import MainBlock
-from pcngd.runs import files
-from pcngd.runs.command_line import command_for
-from pcngd.runs.naming import run_path
-from pcngd.runs.settings import POSITIONAL, check_params, spelling
+from pcngd.config.options import spelling
+from pcngd.runner.command_line import command_for
+from pcngd.runner.naming import run_path
+from pcngd.runner.settings import POSITIONAL
+from pcngd.store import files
+from pcngd.store.measures import Row
 
 RUNNER = Path(__file__).resolve().parent.parent / "PythonRunManager.sh"
 T = TypeVar("T")
@@ -89,9 +92,9 @@ class Study:
         rows = self.measurements(params)
         return float(rows[-1]["valid/macro_recall"]) if rows else -1
 
-    def measurements(self, params: Mapping[str, Any]) -> list[files.Row]:
+    def measurements(self, params: Mapping[str, Any]) -> list[Row]:
         """Runs it if need be. Empty if it diverged."""
-        folder = run_path(check_params(params))
+        folder = run_path(CodeBlocks.checked(params))
         status = files.read_status(folder)
         unit, budget = ("round", params["rounds"]) if "rounds" in params else ("step", params["steps"])
         if status["state"] == "unfinished" or (
@@ -104,7 +107,7 @@ class Study:
         return [] if state == "diverged" else files.read_metrics(folder)
 
     def _call_main_block(self, params: dict[str, Any]) -> None:
-        settings = check_params(params | {"seed": SEED + params["SampleIndex"]})
+        settings = CodeBlocks.checked(params | {"seed": SEED + params["SampleIndex"]})
         MainBlock.main(shlex.split(command_for(settings))[2:])
 
     def _call_runner(self, params: dict[str, Any]) -> None:

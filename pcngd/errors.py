@@ -1,6 +1,7 @@
 """The ways a run ends early, each with its exit status, and how messages reach the user."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
@@ -23,6 +24,12 @@ class Interrupted(RunFailed):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.status = 128 + signal_number
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CUDA libraries say so only in their messages."""
+    signs = "can't allocate memory|out of memory|_ALLOC_FAILED|_ALLOCATION_FAILED"
+    return "MemoryError" in type(error).__name__ or bool(re.search(signs, str(error)))
 
 
 def choose(name: object, known: Iterable[str], what: str) -> str:

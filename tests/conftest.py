@@ -1,8 +1,13 @@
 import os
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import settings
+
+import CodeBlocks
+from pcngd.runner import definitions
 
 # On small tensors a second thread gains nothing, and on a busy machine it costs much.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -21,6 +26,11 @@ def _isolated(monkeypatch, tmp_path):
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path.parent / "wandb-home"))
     torch.manual_seed(0)
+    tables = [CodeBlocks.NETS, CodeBlocks.RULES, CodeBlocks.DATASETS, CodeBlocks.MEASURES]
+    with ExitStack() as restoring:  # nor another test's definitions
+        for table in (*tables, definitions._done):
+            restoring.enter_context(patch.dict(table))
+        yield
 
 
 @pytest.fixture

@@ -9,7 +9,10 @@ import numpy as np
 import pytest
 import torch
 
+import CodeBlocks
 import MainBlock
+from pcngd.machine import Machine
+from pcngd.runner.assembly import assemble
 
 ROOT = Path(__file__).resolve().parent.parent
 RULES = ["GD", "SGD", "SGD+O", "PCNGD", "PCNSGD", "PCNSGD+O", "PCNSGD+R"]
@@ -22,7 +25,17 @@ def arguments(folder, replica=1, **settings):
     for name, value in {"wandb": "off", "device": "cpu", "seed": 5, "measurements": 2, **settings}.items():
         if value is not None:
             words += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
-    return [str(word) for word in words]
+    return [*map(str, words), "--no-defaults"]
+
+
+def data_options(params):
+    return CodeBlocks.checked(params).data
+
+
+def trainer_on(device, processes=1, **params):
+    settings = CodeBlocks.checked(params)
+    machine = Machine(torch.device(device), settings.machine.precision, 0, processes)
+    return assemble(settings, CodeBlocks.new_net, machine, Path("nowhere"))[0]
 
 
 def run(folder, status=0, **settings):
@@ -88,7 +101,10 @@ def unpack_shared(folder, *names):
 WORKER = """
 import json, sys
 sys.path.insert(0, sys.argv[1])
+import CodeBlocks
 import MainBlock
+from pcngd.machine import Machine
+from pcngd.runner.assembly import assemble
 sys.exit(max(MainBlock.main(words) for words in json.loads(sys.argv[2])))
 """
 

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pcngd.runs import files
-from pcngd.runs.naming import run_path
-from pcngd.runs.settings import check_params
+import CodeBlocks
+from pcngd.runner.config import described
+from pcngd.runner.naming import run_path
+from pcngd.store import files
+from pcngd.store.measures import Row
 
 
 def write_run(
@@ -22,19 +23,20 @@ def write_run(
     names: Sequence[str] = ("cat", "dog"),
     measured: Sequence[int] = (0, 1, 10, 100),
     state: str = "finished",
-    edit: Callable[[list[files.Row]], object] = len,
+    edit: Callable[[list[Row]], object] = len,
     metrics: bytes | None = None,
     own_config: dict[str, Any] | None = None,
     **params: Any,
 ) -> Path:
     """Macro recall ends at `valid` and `test`. `edit` may change the rows; `metrics` stands in for them."""
     defaults = {"FolderName": root, "SampleIndex": replica, "seed": 100 + replica, "algorithm": "SGD", "imbalance": 10}
-    settings = check_params(defaults | {"steps": measured[-1]} | params)
-    counts = np.geomspace(1000, 1000 / (settings.imbalance or 1), len(names)).round().astype(int).tolist()
-    config = {"format": files.FORMAT, **asdict(settings), "class_selection": None, "budget": measured[-1]}
-    config |= {"classes": list(names), "class_counts": counts, "data_fingerprint": f"{settings.Dataset}{counts}"}
+    settings = CodeBlocks.checked(defaults | {"steps": measured[-1]} | params)
+    counts = np.geomspace(1000, 1000 / (settings.data.imbalance or 1), len(names)).round().astype(int).tolist()
+    config = {"format": files.FORMAT, **described(settings, CodeBlocks.definitions()), "budget": measured[-1]}
+    config |= {"classes": list(names), "class_counts": counts, "data_fingerprint": f"{settings.data.Dataset}{counts}"}
+    config["data_path"] = None if settings.data.reader.is_published else settings.data.DataFolder
     if metrics is None:
-        rows = made_up_rows(len(names), measured, valid, test, settings.BS, replica)
+        rows = made_up_rows(len(names), measured, valid, test, settings.training.BS, replica)
         edit(rows)
         metrics = as_lines(rows)
     folder = run_path(settings)
@@ -52,14 +54,14 @@ def write_client_run(
     holdings: Sequence[Sequence[int]] = ((600, 0), (400, 100)),
     client_names: Sequence[str] | None = None,
     rounds: Sequence[int] = (0, 1, 10, 100),
-    edit: Callable[[list[files.Row]], object] = len,
+    edit: Callable[[list[Row]], object] = len,
     **params: Any,
 ) -> Path:
     """`holdings` are by client and class. In a round each client gets 1,000 bytes, and sends as many or a tenth."""
     params = {"algorithm": "LocalSGD", "clients": len(holdings), **params}
     held, each = np.array(holdings), params.get("local_steps", 1)
 
-    def add_clients(rows: list[files.Row]) -> None:
+    def add_clients(rows: list[Row]) -> None:
         random = np.random.default_rng([replica, each])
         for row, taken in zip(rows, rounds, strict=True):
             recall = np.where(held > 0, (row["train/recall"] + random.normal(0, 0.1, held.shape)).clip(0, 1), np.nan)
@@ -89,12 +91,12 @@ def write_domain_run(
     *,
     train: Sequence[str] = ("photo", "art"),
     accuracies: dict[str, float],
-    edit: Callable[[list[files.Row]], object] = len,
+    edit: Callable[[list[Row]], object] = len,
     **params: Any,
 ) -> Path:
     """The test domains end at their `accuracies`, and the training domains a little above `valid`."""
 
-    def add_domains(rows: list[files.Row]) -> None:
+    def add_domains(rows: list[Row]) -> None:
         for place, row in enumerate(rows):
             done, held_out = place / max(1, len(rows) - 1), row["valid/macro_recall"]
             row["test/domain_accuracy"] = [done * final + (1 - done) / 2 for final in accuracies.values()]
@@ -121,18 +123,16 @@ def write_shift(
     return path
 
 
-def as_lines(rows: list[files.Row]) -> bytes:
+def as_lines(rows: list[Row]) -> bytes:
     return b"".join(json.dumps(row).encode() + b"\n" for row in rows)
 
 
-def made_up_rows(
-    classes: int, measured: Sequence[int], valid: float, test: float, batch: int, seed: int
-) -> list[files.Row]:
+def made_up_rows(classes: int, measured: Sequence[int], valid: float, test: float, batch: int, seed: int) -> list[Row]:
     random = np.random.default_rng([seed, round(1e6 * test)])
     tilt, rows = np.linspace(1, -1, classes), []
     for step in measured:
         done = np.log1p(step) / np.log1p(max(1, measured[-1]))
-        row: files.Row = {"step": step, "epoch": step / 10, "seconds": step / 50, "examples": step * batch, "lr": 0.1}
+        row: Row = {"step": step, "epoch": step / 10, "seconds": step / 50, "examples": step * batch, "lr": 0.1}
         for split, final in (("train", max(valid, test)), ("valid", valid), ("test", test)):
             macro = final * done**2 + (1 - done**2) / classes
             spread = min(macro, 1 - macro) * np.sin(2.5 * done) * random.uniform(0.7, 1)

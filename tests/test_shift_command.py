@@ -8,7 +8,7 @@ import runs
 from PIL import Image
 
 from benchmarks.shift import colored_mnist_range
-from pcngd.__main__ import main
+from pcngd.cli import main
 from pcngd.shift import inputs
 
 PACKED = runs.ROOT.parent / "shared" / "data" / "packed"
@@ -85,7 +85,9 @@ def test_images_are_compared_by_a_networks_features_and_a_missing_class_is_named
     assert result["diversity"] >= 0.95 and result["pairs"] is None
     assert "'dim' has no example of 'z'" in err
     # A network that sees nothing sees no shift.
-    monkeypatch.setattr(inputs, "cached_features", lambda _, examples: np.zeros((len(examples.rows), 3)))
+    monkeypatch.setattr(
+        inputs, "cached_features", lambda data, network, examples, machine: np.zeros((len(examples.rows), 3))
+    )
     assert shift(capsys, *arguments, "--features", "timm:resnet18")[0]["diversity"] == 0
 
 

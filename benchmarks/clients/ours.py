@@ -9,10 +9,8 @@ import torch
 import CodeBlocks
 import MainBlock
 from benchmarks.clients.job import BATCH, CLIENTS, IN_A_ROUND, RATE, SEED, Job, Judge, perceptron_weights
-from pcngd.clients.partition import partition
-from pcngd.data.on_device import Decoder, Split
-from pcngd.runs.command_line import read_command_line
-from pcngd.runs.machine import set_up_machine
+from benchmarks.runs import trainer_for
+from pcngd.runner.command_line import read_command_line
 
 
 def params(job: Job, data_folder: Path, rounds: int) -> dict[str, Any]:
@@ -25,14 +23,11 @@ def params(job: Job, data_folder: Path, rounds: int) -> dict[str, Any]:
 
 
 def export(job: Job, data_folder: Path) -> None:
-    settings = CodeBlocks.checked(params(job, data_folder, rounds=1))
-    machine = set_up_machine(settings)
-    model, data = CodeBlocks.net_and_data(settings, SEED, machine)
-    decoder = Decoder(data.shape, data.preprocessing, machine.device, machine.dtype, channels_last=False)
-    held = partition(data, settings)
+    trainer = trainer_for(params(job, data_folder, rounds=1))
+    model, held = trainer.model, trainer.clients.shares
     arrays = perceptron_weights(model) | {"client_starts": torch.tensor([0, *map(len, held)]).cumsum(0)}
-    for name, rows in (("train", np.concatenate(held)), ("test", np.arange(len(data.splits["test"].rows)))):
-        inputs, targets = Split(data.splits[name], len(data.names), decoder).take(torch.from_numpy(rows))
+    for name, rows in (("train", np.concatenate(held)), ("test", np.arange(len(trainer.splits["test"])))):
+        inputs, targets = trainer.splits[name].take(torch.from_numpy(rows))
         arrays |= {f"{name}_inputs": inputs.flatten(1), f"{name}_targets": targets}
     np.savez(job.path, **{name: tensor.numpy() for name, tensor in arrays.items()})  # type: ignore[arg-type]
 

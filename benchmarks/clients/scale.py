@@ -11,7 +11,7 @@ from benchmarks.clients.job import IN_A_ROUND, RATE
 from benchmarks.measuring import run_command
 from benchmarks.tables import markdown
 from benchmarks.whole_runs import main_block
-from pcngd.runs.files import read_metrics
+from pcngd.store.files import read_metrics
 
 FEW, MANY = 100, 10_000
 BATCH, LOCAL_STEPS = 6, 20  # one of many clients has 6 examples; a batch that does not divide them ends short

@@ -1,42 +1,38 @@
-"""Data sets by name. A reader is imported when it is used, so that refusals stay quick."""
+"""Data sets: reading, splitting, cutting and drawing batches. A reader is imported when it is used."""
 
-from __future__ import annotations
+from dataclasses import dataclass
 
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from pcngd.data.source import Source
-    from pcngd.runs.settings import Settings
+@dataclass(frozen=True)
+class Reader:
+    """A data set that comes with pcngd."""
 
-# Balanced sets, whose name says what they hold.
-BUILT_IN = {
-    "Digits": "pcngd.data.digits:read",
-    "CIFAR10": "pcngd.data.cifar:read_cifar10",
-    "CIFAR100": "pcngd.data.cifar:read_cifar100",
-    "MNIST": "pcngd.data.mnist:read_mnist",
-    "FashionMNIST": "pcngd.data.mnist:read_fashion_mnist",
-}
-WITH_DOMAINS = {
-    "ColoredMNIST": "pcngd.data.colored_mnist:read",
-    "PACS": "pcngd.data.images.by_domain:read_pacs",
-    "DomainFolder": "pcngd.data.images.by_domain:read",
-}
+    function: str  # from `DataOptions` to a `Source`
+    is_published: bool = False  # its name says what it holds, and its classes are balanced
+    has_domains: bool | None = False  # None: some do
+    has_image_files: bool = False  # decoded at any --image-size
+
+
 READERS = {
-    **BUILT_IN,
-    "Arrays": "pcngd.data.arrays:read",
-    "ImageFolder": "pcngd.data.images:read",
-    "Table": "pcngd.data.table:read",
-    **WITH_DOMAINS,
+    "Digits": Reader("pcngd.data.digits:read", is_published=True),
+    "CIFAR10": Reader("pcngd.data.cifar:read_cifar10", is_published=True),
+    "CIFAR100": Reader("pcngd.data.cifar:read_cifar100", is_published=True),
+    "MNIST": Reader("pcngd.data.mnist:read_mnist", is_published=True),
+    "FashionMNIST": Reader("pcngd.data.mnist:read_fashion_mnist", is_published=True),
+    "Arrays": Reader("pcngd.data.arrays:read", has_domains=None),
+    "ImageFolder": Reader("pcngd.data.images:read", has_image_files=True),
+    "Table": Reader("pcngd.data.table:read"),
+    "ColoredMNIST": Reader("pcngd.data.colored_mnist:read", has_domains=True),
+    "PACS": Reader("pcngd.data.images.by_domain:read_pacs", has_domains=True, has_image_files=True),
+    "DomainFolder": Reader("pcngd.data.images.by_domain:read", has_domains=True, has_image_files=True),
 }
-IMAGE_FILES = ("ImageFolder", "PACS", "DomainFolder")  # decoded at any --image-size
+# For a function from DataFolder to torch Datasets.
+USERS_READER = Reader("pcngd.data.torch_datasets:read", has_image_files=True)
+BUILT_IN = [name for name, reader in READERS.items() if reader.is_published]
+WITH_DOMAINS = [name for name, reader in READERS.items() if reader.has_domains]
+WHERE_DOMAINS_ARE = f"use {', '.join(WITH_DOMAINS)}, or Arrays with domain_train and domain_test"
 
 
 def white_of(dataset: str) -> int:
     """The value of a pixel at full brightness."""
     return 16 if dataset == "Digits" else 255
-
-
-def read_source(settings: Settings) -> Source:
-    source: Source = resolve_name(READERS[settings.Dataset])(settings)
-    return source

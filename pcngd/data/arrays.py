@@ -8,20 +8,26 @@ from pathlib import Path
 import numpy as np
 
 from pcngd.data.limits import LONGEST_SIDE, check_classes, check_columns
+from pcngd.data.options import DataOptions
 from pcngd.data.source import UNKNOWN, Examples, Source
 from pcngd.errors import BadInput, notice
-from pcngd.runs.settings import Settings
 
 HOW = "save it with numpy.savez(path, x_train=…, y_train=…, x_test=…, y_test=…)"
 
 
-def read(settings: Settings) -> Source:
-    path = Path(settings.DataFolder)
+def read(options: DataOptions) -> Source:
+    path = Path(options.DataFolder)
     arrays = _load(path)
     splits = ["train", "test", *(["valid"] if {"x_valid", "y_valid"} & set(arrays) else [])]
     missing = [key for split in splits for key in (f"x_{split}", f"y_{split}") if key not in arrays]
     if missing:
         raise BadInput(f"{path} lacks {missing[0]} (it holds {', '.join(arrays) or 'nothing'}); {HOW}.")
+    return source_from(arrays, path)
+
+
+def source_from(arrays: dict[str, np.ndarray], path: Path | str) -> Source:
+    """`path` says where they came from."""
+    splits = [split for split in ("train", "test", "valid") if f"x_{split}" in arrays]
     inputs = {split: _inputs(arrays[f"x_{split}"], f"x_{split} in {path}") for split in splits}
     labels = {split: _labels(arrays[f"y_{split}"], f"y_{split} in {path}") for split in splits}
     for split in splits:
@@ -39,12 +45,14 @@ def read(settings: Settings) -> Source:
     names = np.unique(np.concatenate(list(labels.values())))
     check_classes(len(names), str(path), "give each example its class, not a measurement")
     examples = {split: Examples.of(inputs[split], np.searchsorted(names, labels[split])) for split in splits}
-    source = Source([str(name) for name in names], examples["train"], examples["test"], examples.get("valid"))
+    source = Source([str(name) for name in names], examples["train"], examples.get("test"), examples.get("valid"))
     has_domains = any(f"domain_{split}" in arrays for split in splits)
     return _with_domains(source, examples, arrays, path) if has_domains else source
 
 
-def _with_domains(source: Source, splits: dict[str, Examples], arrays: dict[str, np.ndarray], path: Path) -> Source:
+def _with_domains(
+    source: Source, splits: dict[str, Examples], arrays: dict[str, np.ndarray], path: Path | str
+) -> Source:
     """All splits in one array, since a domain may have rows in several."""
     written = {}
     for split, examples in splits.items():

@@ -11,27 +11,24 @@ from typing import Any, TypeVar
 import numpy as np
 from filelock import FileLock
 
-from pcngd.data.download import RESTORE, Published, download
+from pcngd.data.download import RESTORE, download
+from pcngd.data.options import DataOptions
 from pcngd.data.source import Examples, Source
 from pcngd.errors import BadInput
-from pcngd.runs.files import write_atomically
-from pcngd.runs.settings import Settings
+from pcngd.store.files import write_atomically
 
 T = TypeVar("T")
 
-CIFAR10 = Published("https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a")
-CIFAR100 = Published("https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85")
 
-
-def read_cifar10(settings: Settings) -> Source:
+def read_cifar10(options: DataOptions) -> Source:
     files = ["batches.meta", "test_batch", *(f"data_batch_{number}" for number in range(1, 6))]
-    meta, test, *train = _locate(Path(settings.DataFolder), "cifar-10-batches-py", files, CIFAR10)
+    meta, test, *train = _locate(Path(options.DataFolder), "cifar-10-batches-py", files, "CIFAR10")
     names = _load(meta, lambda content: _names(content["label_names"]))
     return Source(names, _examples(train, "labels", len(names)), _examples([test], "labels", len(names)))
 
 
-def read_cifar100(settings: Settings) -> Source:
-    meta, test, train = _locate(Path(settings.DataFolder), "cifar-100-python", ["meta", "test", "train"], CIFAR100)
+def read_cifar100(options: DataOptions) -> Source:
+    meta, test, train = _locate(Path(options.DataFolder), "cifar-100-python", ["meta", "test", "train"], "CIFAR100")
     names, coarse = _load(meta, lambda content: [_names(content[f"{k}_label_names"]) for k in ("fine", "coarse")])
     pairs = _load(test, lambda content: set(zip(content["fine_labels"], content["coarse_labels"], strict=True)))
     superclasses = {name: sorted(f for f, c in pairs if c == number) for number, name in enumerate(coarse)}
@@ -39,15 +36,21 @@ def read_cifar100(settings: Settings) -> Source:
     return Source(names, training, testing, superclasses=superclasses)
 
 
-def _locate(root: Path, subfolder: str, files: list[str], archive: Published) -> list[Path]:
+def _locate(root: Path, subfolder: str, files: list[str], name: str) -> list[Path]:
+    lacking = None
     for folder in (root / subfolder, root):
-        missing = [name for name in files if not (folder / name).is_file()]
+        missing = [file for file in files if not (folder / file).is_file()]
         if not missing:
-            return [folder / name for name in files]
-        if len(missing) < len(files) and not (root / archive.name).exists():
-            raise BadInput(f"{folder / missing[0]} is missing; {RESTORE}")
-    _unpack(download(archive, root), root / subfolder, files)
-    return [root / subfolder / name for name in files]
+            return [folder / file for file in files]
+        if len(missing) < len(files):
+            lacking = lacking or folder / missing[0]
+    import torchvision  # only now: it takes seconds
+
+    published = getattr(torchvision.datasets, name)
+    if lacking and not (root / published.filename).exists():
+        raise BadInput(f"{lacking} is missing; {RESTORE}")
+    _unpack(download(published.url, published.tgz_md5, root), root / subfolder, files)
+    return [root / subfolder / file for file in files]
 
 
 def _unpack(archive: Path, folder: Path, files: list[str]) -> None:
@@ -67,7 +70,7 @@ def _unpack(archive: Path, folder: Path, files: list[str]) -> None:
 
 
 class ArraysOnly(pickle.Unpickler):
-    """Admits what rebuilds a numpy array, and nothing that could run code."""
+    """Admits what rebuilds a numpy array, and nothing that could run code. torchvision's reader admits all."""
 
     def find_class(self, module: str, name: str) -> Any:
         admitted = {

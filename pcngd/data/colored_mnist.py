@@ -6,30 +6,29 @@ import numpy as np
 
 from pcngd.data.domains import size_before_holding_out
 from pcngd.data.mnist import read_mnist
+from pcngd.data.options import DataOptions
 from pcngd.data.source import Examples, Source
-from pcngd.domains.settings import blue_intensities, flip_probabilities
 from pcngd.errors import BadInput
-from pcngd.runs.settings import Settings
 
 CLASSES = ["5-9", "0-4"]
 LABEL_NOISE = 0.25
 BLUE_DEVIATION = 0.1
 
 
-def read(settings: Settings) -> Source:
-    train, test = flip_probabilities(settings)
-    flips, names, blue = [*train, *test], domain_names([*train, *test]), blue_intensities(settings)
-    mnist = read_mnist(settings)
+def read(options: DataOptions) -> Source:
+    train, test = options.flip_probabilities()
+    flips, names, blue = [*train, *test], domain_names([*train, *test]), options.blue_intensities()
+    mnist = read_mnist(options)
     assert mnist.test is not None
-    cut = slice(None, None, 2 if settings.subsample else 1)
+    cut = slice(None, None, 2 if options.subsample else 1)
     images = np.concatenate([np.asarray(part.inputs)[:, 0, cut, cut] for part in (mnist.train, mnist.test)])
     digits = np.concatenate([mnist.train.labels, mnist.test.labels])
-    sizes = _sizes(len(digits), len(train), len(test), settings.domain_size)
+    sizes = _sizes(len(digits), len(train), len(test), options.domain_size)
 
     # Dealt in the order of the names, so that swapping the sides leaves each domain its digits.
     order = np.argsort(names)
     groups = np.repeat(order, sizes[order])
-    rng = np.random.default_rng(settings.data_seed)
+    rng = np.random.default_rng(options.data_seed)
     rows = rng.permutation(len(digits))[: len(groups)]
     labels = (digits[rows] < 5) ^ (rng.random(len(rows)) < LABEL_NOISE)
     colours = labels ^ (rng.random(len(rows)) < np.array(flips)[groups])

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
+from pcngd.data.options import DataOptions
 from pcngd.data.source import Examples, Source
 from pcngd.errors import BadInput
-from pcngd.runs.settings import Settings
 
 TRAINING_EXAMPLES = 110  # of each digit; that leaves 64 to 73 for validation and test
 
 
-def read(settings: Settings) -> Source:
+def read(options: DataOptions) -> Source:
     # Its file, not its loader: importing scikit-learn takes longer than a small run trains.
     package = find_spec("sklearn")
     if package is None or package.origin is None:

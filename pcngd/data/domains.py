@@ -3,42 +3,37 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 
-from pcngd.data import WITH_DOMAINS, read_source
+from pcngd.data import WHERE_DOMAINS_ARE
 from pcngd.data.classes import number_of
-from pcngd.data.source import UNKNOWN, Examples, Source
+from pcngd.data.options import DataOptions
+from pcngd.data.source import UNKNOWN, Examples, Source, read_source
 from pcngd.data.wording import some_of
-from pcngd.domains.settings import WHERE_DOMAINS_ARE, flip_probabilities, needs_domains
 from pcngd.errors import BadInput, notice
-from pcngd.runs.checks import is_pretrained
-from pcngd.runs.settings import Settings
 
 HELD_OUT_PART = 6  # of each training domain, for validation
 
 
-def read_domains(settings: Settings) -> tuple[list[str], dict[str, Examples]]:
+def read_domains(options: DataOptions) -> tuple[list[str], dict[str, Examples]]:
     """The class names, and every example of every domain. No input is copied. `sides` picks among the keys."""
-    if is_pretrained(settings.Architecture):
-        from pcngd.pretrained import at_backbone_size  # which imports torch
-
-        settings = at_backbone_size(settings)
-    source = read_source(settings)
-    if not has_domains(source, settings):
-        raise BadInput(f"{settings.Dataset} has no domains here; {WHERE_DOMAINS_ARE}.")
+    source = read_source(options)
+    if not has_domains(source, options):
+        raise BadInput(f"{options.Dataset} has no domains here; {WHERE_DOMAINS_ARE}.")
     everything = _joined([part for part in (source.train, source.valid, source.test) if part is not None])
     return source.names, {name: _of_domain(everything, number) for number, name in enumerate(source.group_names)}
 
 
-def sides(settings: Settings, names: Sequence[str]) -> tuple[list[str], list[str]]:
+def sides(options: DataOptions, names: Sequence[str]) -> tuple[list[str], list[str]]:
     """The training and the test domains, among all `names`. A list that is left out means all the others."""
     names = list(names)
-    if settings.Dataset == "ColoredMNIST":  # its domains are made to order
-        count = len(flip_probabilities(settings)[0])
+    if options.Dataset == "ColoredMNIST":  # its domains are made to order
+        count = len(options.flip_probabilities()[0])
         return names[:count], names[count:]
-    train = _listed(settings.train_domains, names, "--train-domains")
-    test = _listed(settings.test_domains, names, "--test-domains")
+    train = _listed(options.train_domains, names, "--train-domains")
+    test = _listed(options.test_domains, names, "--test-domains")
     if not train and not test:
         raise BadInput(f"give --test-domains, --train-domains or both; the domains are {some_of(names, 30)}.")
     others = [name for name in names if name not in train + test]
@@ -47,18 +42,20 @@ def sides(settings: Settings, names: Sequence[str]) -> tuple[list[str], list[str
     return train or others, test or others
 
 
-def has_domains(source: Source, settings: Settings) -> bool:
+def has_domains(source: Source, options: DataOptions) -> bool:
     """A table's groups are clients."""
-    found = bool(source.group_names) and settings.Dataset in (*WITH_DOMAINS, "Arrays")
-    if not found and (asking := needs_domains(settings)):
+    found = bool(source.group_names) and options.reader.has_domains is not False
+    if not found and (asking := options.needs_domains()):
         raise BadInput(f"{asking} needs domains, and these data have none; {WHERE_DOMAINS_ARE}.")
     return found
 
 
-def split_by_domain(source: Source, settings: Settings) -> Source:
+def split_by_domain(source: Source, options: DataOptions) -> Source:
     """Validation is on the training domains, so choosing by it never looks at a test domain."""
+    if options.valid_from != "test":
+        raise BadInput("data with domains are validated on a part of each training domain; leave out --valid-from.")
     names = source.group_names
-    train, test = ([names.index(name) for name in side] for side in _sides_of_a_run(source, settings))
+    train, test = ([names.index(name) for name in side] for side in _sides_of_a_run(source, options))
     parts = {number: _own_examples(number, source.train, source.test) for number in train}
     if source.valid is None:
         held = {number: _held_out(part, names[number]) for number, part in parts.items()}
@@ -90,7 +87,7 @@ def check_domains(source: Source, splits: dict[str, Examples], classes: list[str
 
 
 def size_before_holding_out(size: int) -> int:
-    return size - (-size // (HELD_OUT_PART - 1))
+    return size + ceil(size / (HELD_OUT_PART - 1))
 
 
 def groups_of(examples: Examples) -> np.ndarray:
@@ -107,14 +104,14 @@ def _listed(wanted: str | None, names: list[str], option: str) -> list[str]:
     return listed
 
 
-def _sides_of_a_run(source: Source, settings: Settings) -> tuple[list[str], list[str]]:
+def _sides_of_a_run(source: Source, options: DataOptions) -> tuple[list[str], list[str]]:
     names = source.group_names
-    as_saved = source.test is not None and settings.train_domains is None and settings.test_domains is None
+    as_saved = source.test is not None and options.train_domains is None and options.test_domains is None
     if as_saved:
         assert source.test is not None
         train, test = ([names[n] for n in np.unique(groups_of(part))] for part in (source.train, source.test))
     else:
-        train, test = sides(settings, names)
+        train, test = sides(options, names)
     both = [name for name in train if name in test]
     if both and not as_saved:
         raise BadInput(

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from pcngd.data.images.cache import cache_folder
 from pcngd.data.source import Examples
 from pcngd.errors import BadInput, notice, say
-from pcngd.runs.files import write_atomically
+from pcngd.store.files import write_atomically
 
 IMAGES_IN_A_FILE = 512
 KEY_BYTES = 16

@@ -2,37 +2,45 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from pcngd.data.on_device import Split
+from pcngd.data.samplers import Sampler, arrange, class_queue
 from pcngd.gradients.batch import Batch
-from pcngd.rules.epoch import arrange, class_queue
 
 
 @dataclass(frozen=True)
 class _Epoch:
     number: int
+    table: np.ndarray
     rows: Tensor
     order: np.ndarray
     order_on_device: Tensor
 
 
 class Batches:
-    """The training batches of a rule. `table` says how many examples each class gives at each step."""
+    """The training batches of a rule, gathered on the device."""
 
-    def __init__(self, train: Split, table: np.ndarray, seed: int) -> None:
-        self.train, self.table, self.seed = train, table, seed
-        self.steps = len(table)
+    def __init__(self, train: Split, sampler: Sampler, batch_size: int, seed: int) -> None:
+        self.train, self.sampler, self.batch_size, self.seed = train, sampler, batch_size, seed
+        self._first_table = self._new_table(0)
+        self.steps = len(self._first_table)
         self._first_row = np.cumsum([0, *train.counts])
-        self._ends = table.sum(1).cumsum()
+        self._ends = self._first_table.sum(1).cumsum()
         self._epoch: _Epoch | None = None
 
-    def queue(self, number: int, epoch: int) -> np.ndarray:
+    def table(self, epoch: int) -> np.ndarray:
+        """How many examples each class gives at each step."""
+        return self._new_table(epoch) if self.sampler.is_random else self._first_table
+
+    def queue(self, number: int, epoch: int, table: np.ndarray) -> np.ndarray:
         """The rows that a class gives in an epoch."""
-        count, length = self.train.counts[number], int(self.table[:, number].sum())
+        count, length = self.train.counts[number], int(table[:, number].sum())
         whole = self.steps == 1 and length == count
         places = np.arange(count) if whole else class_queue(count, length, (self.seed, 0, epoch, number))
         rows: np.ndarray = self._first_row[number] + places
@@ -42,9 +50,10 @@ class Batches:
         """The batch that follows `step` completed steps."""
         number, within = divmod(step, self.steps)
         if self._epoch is None or self._epoch.number != number:
-            rows, order = arrange(self.table, [self.queue(index, number) for index in range(self.table.shape[1])])
-            self._epoch = _Epoch(number, self._to_device(rows), order, self._to_device(order))
-        sizes = self.table[within, self._epoch.order[within]]
+            table = self.table(number)
+            rows, order = arrange(table, [self.queue(index, number, table) for index in range(table.shape[1])])
+            self._epoch = _Epoch(number, table, self._to_device(rows), order, self._to_device(order))
+        sizes = self._epoch.table[within, self._epoch.order[within]]
         present, end = int(np.count_nonzero(sizes)), int(self._ends[within])
         chosen = self._epoch.rows[end - int(sizes.sum()) : end]
         numbers = self._epoch.order_on_device[within, :present]
@@ -54,9 +63,51 @@ class Batches:
         epochs, within = divmod(step, self.steps)
         return epochs * int(self._ends[-1]) + (int(self._ends[within - 1]) if within else 0)
 
+    def class_loaders(self) -> list[DataLoader[Any]]:
+        rows = _Rows(self.train)
+        samplers = (_OneClass(self, number) for number in range(len(self.train.counts)))
+        return [DataLoader(rows, batch_sampler=sampler, collate_fn=tuple) for sampler in samplers]
+
+    def _new_table(self, epoch: int) -> np.ndarray:
+        return self.sampler(np.array(self.train.counts), self.batch_size, (self.seed, 0, epoch, len(self.train.counts)))
+
     def _to_device(self, values: np.ndarray) -> Tensor:
         tensor, device = torch.from_numpy(values), self.train.targets.device
         return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+class _OneClass:
+    """A batch sampler for one class's part of each batch. The n-th pass over it is the n-th epoch's."""
+
+    def __init__(self, batches: Batches, number: int) -> None:
+        self.batches, self.number = batches, number
+        self.epoch = 0
+
+    def __len__(self) -> int:
+        return self.batches.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        table = self.batches.table(self.epoch)
+        rows = self.batches.queue(self.number, self.epoch, table)
+        self.epoch += 1
+        for part in np.split(rows, table[:-1, self.number].cumsum()):
+            yield part.tolist()
+
+
+class _Rows(Dataset[tuple[Tensor, Tensor]]):
+    def __init__(self, split: Split) -> None:
+        self.split = split
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        inputs, targets = self.__getitems__([range(len(self))[row]])
+        return inputs[0], targets[0]
+
+    def __getitems__(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        """A loader takes a whole batch through this, in one gather."""
+        return self.split.take(torch.tensor(rows, dtype=torch.long, device=self.split.targets.device))
 
 
 def fetcher(split: Split, chosen: Tensor) -> Callable[[range], tuple[Tensor, Tensor]]:
@@ -74,20 +125,3 @@ def batch_of(split: Split, rows: np.ndarray) -> Batch:
     numbers, sizes = np.unique(split.examples.labels[rows], return_counts=True)
     chosen, present = (torch.from_numpy(values).to(split.targets.device) for values in (rows, numbers))
     return Batch(fetcher(split, chosen), tuple(sizes.tolist()), present, len(split.counts))
-
-
-class ClassLoader:
-    """One class's part of each batch. The n-th pass over it yields what the n-th epoch trains on."""
-
-    def __init__(self, batches: Batches, number: int) -> None:
-        self.batches, self.number = batches, number
-        self.epoch = 0
-
-    def __len__(self) -> int:
-        return self.batches.steps
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        train = self.batches.train
-        rows = torch.from_numpy(self.batches.queue(self.number, self.epoch)).to(train.targets.device)
-        self.epoch += 1
-        return map(train.take, rows.split(self.batches.table[:, self.number].tolist()))

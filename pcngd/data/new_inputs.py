@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from pcngd.config.checks import is_pretrained
 from pcngd.data import arrays, table, white_of
 from pcngd.data.images.decoding import decode_all
 from pcngd.data.images.listing import files_below, is_image
 from pcngd.data.source import Inputs
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
-from pcngd.runs.checks import is_pretrained
 
 NUMBERS_AT_ONCE, MOST_AT_ONCE = 2**18, 256
 

@@ -13,7 +13,7 @@ from pcngd.data.prepare import blocks
 from pcngd.data.source import Examples
 from pcngd.errors import notice
 from pcngd.gradients.microbatches import even_chunks, share_of
-from pcngd.runs.machine import Machine
+from pcngd.machine import Machine
 
 # A split that would take more of the device's memory than this stays where it is.
 LARGEST_SHARE = 1 / 3

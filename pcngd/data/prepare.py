@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pcngd.data import read_source
 from pcngd.data.classes import chosen_classes
 from pcngd.data.domains import check_domains, has_domains, split_by_domain
 from pcngd.data.imbalance import kept_counts
-from pcngd.data.source import Examples, Source
-from pcngd.data.splits import with_all_splits
+from pcngd.data.options import DataOptions
+from pcngd.data.source import Examples, Source, read_source
+from pcngd.data.splits import held_out, with_all_splits
 from pcngd.data.wording import some_of
 from pcngd.errors import notice
-from pcngd.runs.settings import Settings
 
 NUMBERS_AT_ONCE = 2**20
 
@@ -35,21 +34,27 @@ class Data:
     domains: dict[str, list[int]] = field(default_factory=dict)  # each split's, as listed; empty without domains
 
 
-def prepare(settings: Settings, standardise: bool = True) -> Data:
+def prepare(options: DataOptions, standardise: bool = True) -> Data:
     """`standardise` is off for a network that brings its own input statistics."""
-    source = read_source(settings)
-    source = split_by_domain(source, settings) if has_domains(source, settings) else with_all_splits(source)
-    classes = chosen_classes(source, settings.classes)
+    source = read_source(options)
+    source = (
+        split_by_domain(source, options)
+        if has_domains(source, options)
+        else with_all_splits(source, options.valid_from)
+    )
+    classes = chosen_classes(source, options.classes)
     members = list(classes.values())
-    splits = {"train": _training_examples(source, members, settings)}
+    splits = {"train": _training_examples(source, members, options)}
     for name, examples in (("valid", source.valid), ("test", source.test)):
         assert examples is not None
         places = examples.by_class(len(source.names))
         splits[name] = _relabelled(examples, [np.concatenate([places[m] for m in merged]) for merged in members])
         absent = [label for label, merged in classes.items() if not any(len(places[m]) for m in merged)]
-        if absent:
+        if absent and (name == "test" or options.valid_from == "test"):
             listed = some_of(absent)
             notice(f"the {name} split has no example of {listed}: such a recall is null, and not in the macro recall.")
+    if options.valid_from == "train":
+        splits["train"], splits["valid"] = held_out(splits["train"], list(classes), options.data_seed)
     if source.domains:
         check_domains(source, splits, list(classes))
     preprocessing: dict[str, Any] = {}
@@ -65,19 +70,17 @@ def prepare(settings: Settings, standardise: bool = True) -> Data:
     return Data(names, counts, shape, splits, preprocessing, fingerprint, source.group_names, source.domains)
 
 
-def _training_examples(source: Source, members: list[list[int]], settings: Settings) -> Examples:
+def _training_examples(source: Source, members: list[list[int]], options: DataOptions) -> Examples:
     """Depends on the data options alone. A harder cut keeps a subset of what a milder one keeps."""
     places = source.train.by_class(len(source.names))
     queues = []
     for merged in members:
-        shuffled = [
-            np.random.default_rng([settings.data_seed, member]).permutation(places[member]) for member in merged
-        ]
+        shuffled = [np.random.default_rng([options.data_seed, member]).permutation(places[member]) for member in merged]
         # The members take turns, so any cut draws evenly from them.
         turns = np.concatenate([np.arange(len(queue)) for queue in shuffled])
         queues.append(np.concatenate(shuffled)[np.argsort(turns, kind="stable")])
     available = np.array([len(queue) for queue in queues])
-    counts = kept_counts(available, settings.imbalance, settings.profile, settings.majority)
+    counts = kept_counts(available, options.imbalance, options.profile, options.majority)
     return _relabelled(source.train, [np.sort(queue[:count]) for queue, count in zip(queues, counts, strict=True)])
 
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+
+from pcngd.data.options import DataOptions
 
 UNKNOWN = -1  # among `Examples.groups`
 
@@ -73,3 +76,8 @@ class Source:
         places = np.split(np.arange(len(examples.rows)), np.cumsum(list(sizes.values()))[:-1])
         parts = dict(zip(sizes, map(examples.pick, places), strict=True))
         return cls(names, parts["train"], parts.get("test"), parts.get("valid"), fit=fit)
+
+
+def read_source(options: DataOptions) -> Source:
+    source: Source = resolve_name(options.reader.function)(options)
+    return source

@@ -31,9 +31,16 @@ def named_splits(entries: Sequence[tuple[str, Path]]) -> dict[str, Path]:
     return {split: found[split] for split in ("train", "valid", "test") if split in found}
 
 
-def with_all_splits(source: Source) -> Source:
+def with_all_splits(source: Source, valid_from: str) -> Source:
+    """Unless validation is from `test`, that split comes back empty, and the whole test split is tested on."""
     if source.test is None and source.valid is None:
-        return _stratified(source)
+        return _stratified(source, validates=valid_from == "test")
+    if valid_from != "test":
+        if source.test is not None and source.valid is not None:
+            notice(f"--valid-from {valid_from} leaves the data's own validation split unused.")
+        test = source.test or source.valid
+        assert test is not None
+        return replace(source, test=test, valid=test.pick(np.zeros(0, int)))
     if source.test is None:
         say("There is no test split, so half of each class's validation examples serve as one.")
         source = replace(source, test=source.valid, valid=None)
@@ -49,13 +56,26 @@ def with_all_splits(source: Source) -> Source:
     )
 
 
-def _stratified(source: Source) -> Source:
+def held_out(train: Examples, names: list[str], data_seed: int) -> tuple[Examples, Examples]:
+    """What is left to train on, and a fifth of each class: at least one example, but never its only one."""
+    is_held = np.zeros(len(train.rows), bool)
+    for number, places in enumerate(train.by_class(len(names))):
+        part = max(1, len(places) // HELD_OUT_PART) if len(places) > 1 else 0
+        is_held[np.random.default_rng([data_seed, number, len(places)]).permutation(places)[:part]] = True
+    if not is_held.any():
+        raise BadInput("no class has a training example to spare for validation; use --valid-from test.")
+    counts = np.bincount(train.labels[is_held], minlength=len(names))
+    say(f"{is_held.sum():,} training examples are held out for validation, {counts.min():,} of the rarest class.")
+    return train.pick(np.flatnonzero(~is_held)), train.pick(np.flatnonzero(is_held))
+
+
+def _stratified(source: Source, validates: bool) -> Source:
     train, valid, test, small = [], [], [], []
     for name, places in zip(source.names, source.train.by_class(len(source.names)), strict=True):
         # Seeded by name, so that a new class leaves the others' splits as they were.
         shuffled = np.random.default_rng(zlib.crc32(name.encode(errors="replace"))).permutation(places)
         part = max(1, len(places) // HELD_OUT_PART)
-        tested, validated = part * (len(places) > 1), part * (len(places) > 2)
+        tested, validated = part * (len(places) > 1), part * (len(places) > 2 and validates)
         test.append(shuffled[:tested])
         valid.append(shuffled[tested : tested + validated])
         train.append(shuffled[tested + validated :])
@@ -64,7 +84,7 @@ def _stratified(source: Source) -> Source:
         name: _joined(source.train, places) for name, places in (("train", train), ("valid", valid), ("test", test))
     }
     sizes = "{:,} for training, {:,} for validation and {:,} for test".format(*(len(p.rows) for p in parts.values()))
-    say(f"There is no test split, so each class is split 3:1:1: {sizes}.")
+    say(f"There is no test split, so each class is split {'3:1:1' if validates else '4:0:1'}: {sizes}.")
     if small:
         notice(f"too small to split three ways: {some_of(small)}. A first example goes to training, a second to test.")
     return replace(source, train=parts["train"], valid=parts["valid"], test=parts["test"])

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from pcngd.rules import batches
-from pcngd.rules.epoch import arrange, class_queue
+from pcngd.data import samplers as batches
+from pcngd.data.samplers import arrange, class_queue
 
 
 class ClassBatchSampler(Sampler[list[int]]):

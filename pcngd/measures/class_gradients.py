@@ -11,7 +11,7 @@ from torch import Tensor
 from pcngd.data.loaders import batch_of
 from pcngd.errors import notice
 from pcngd.gradients.batch import BatchGradients
-from pcngd.gradients.gradient import cross_entropy
+from pcngd.gradients.gradient import Gradient, cross_entropy
 from pcngd.gradients.matrix import cosine_matrix, row_products
 from pcngd.measures.predictions import MOST_CLASSES_IN_A_MATRIX
 from pcngd.training.trainer import Trainer
@@ -23,35 +23,36 @@ SAMPLE_WORK, SMALLEST_SAMPLE = 5e9, 1024
 
 
 class ClassGradients:
-    def __init__(self, trainer: Trainer[Any]) -> None:
+    def __init__(self, trainer: Trainer[Any], wanted: int | None, stored_sizes: list[int] | None = None) -> None:
         self.trainer = trainer
-        self.method = replace(trainer.method, loss=cross_entropy, when_slow=lambda slowdown: None)
+        self.method = replace(trainer.method, loss=cross_entropy, approximate=False, when_slow=lambda slowdown: None)
         train, counts = trainer.splits["train"], np.array(trainer.data.counts)
-        wanted = trainer.settings.gradient_sample
         if wanted is None:
             wanted = max(SMALLEST_SAMPLE, int(SAMPLE_WORK / trainer.anatomy.multiply_adds))
-        self.sample_sizes: list[int] = even_sample(counts, wanted).tolist()
+        self.sample_sizes: list[int] = stored_sizes or even_sample(counts, wanted).tolist()
         self.holds_all = (
             len(counts) <= MOST_CLASSES_IN_A_MATRIX and len(counts) * trainer.anatomy.parameters <= MOST_NUMBERS
         )
         if 0 < sum(self.sample_sizes) < len(train):
             notice(f"gradient measures use {sum(self.sample_sizes):,} of the training examples (--gradient-sample).")
-        if wanted and not self.holds_all:
+        if any(self.sample_sizes) and not self.holds_all:
             notice(
                 f"grad/cosine and grad/projection are null: they take up to {MOST_CLASSES_IN_A_MATRIX} classes, "
                 f"whose gradients hold at most {MOST_NUMBERS:,} numbers together."
             )
-        rows = [
-            start + np.random.default_rng(number).permutation(count)[:size]
-            for number, (start, count, size) in enumerate(
-                zip(counts.cumsum() - counts, counts, self.sample_sizes, strict=True)
-            )
-        ]
+        rows = sample_rows(counts, self.sample_sizes)
+        # The training set's mean gradient, from the classes' sums over their samples.
+        self.shares = torch.tensor(counts / counts.sum() / np.maximum(self.sample_sizes, 1)).to(trainer.machine.device)
+        self.layers: dict[str, list[Tensor]] = {}
+        for name, parameter in trainer.model.named_parameters():
+            if parameter.requires_grad:
+                self.layers.setdefault(name.rpartition(".")[0] or name, []).append(parameter)
         self.sample = batch_of(train, np.concatenate(rows))
         self.held_rows = None if train.held is None else [np.intersect1d(own, train.held) for own in rows]
 
     def measure(self) -> dict[str, Tensor | None]:
         measures: dict[str, Tensor | None] = dict.fromkeys(["grad/norm", "grad/cosine", "grad/projection"])
+        measures |= dict.fromkeys(["grad/total_norm", "grad/layer_norms"])
         if not any(self.sample_sizes):
             return measures
         if self.held_rows is not None:
@@ -59,28 +60,44 @@ class ClassGradients:
         trainer = self.trainer
         gradients = BatchGradients(trainer.model, self.sample, self.method)
         if not self.holds_all:
-            gradients.sweep(lambda norms, places: torch.zeros_like(norms))
+            mean, _ = gradients.sweep(lambda norms, places: self.shares[places])
         else:
             matrix = gradients.matrix()
-            measures["grad/cosine"] = cosine_matrix(matrix.rows)
+            mean, measures["grad/cosine"] = matrix.weighted_sum(self.shares), cosine_matrix(matrix.rows)
             if (coming := trainer.next_batch_by_class()) is not None:  # looking at it draws no random number
                 batch = BatchGradients(trainer.model, coming, self.method).matrix()
                 undefined = batch.norms * matrix.norms == 0
                 measures["grad/projection"] = batch.cosines_with(matrix).masked_fill(undefined, torch.nan)
-        return measures | {"grad/norm": gradients.norms.cpu() / torch.tensor(self.sample_sizes)}
+        return measures | {"grad/norm": gradients.norms.cpu() / torch.tensor(self.sample_sizes)} | self._by_layer(mean)
+
+    def _by_layer(self, mean: Gradient) -> dict[str, Tensor | None]:
+        norms = torch.stack(
+            [torch.linalg.vector_norm(mean.flat(own), dtype=torch.float64) for own in self.layers.values()]
+        )
+        return {"grad/total_norm": norms.norm(), "grad/layer_norms": norms}
 
     def _over_processes(self, held_rows: list[np.ndarray]) -> dict[str, Tensor | None]:
         """Where each process has only its own clients' examples."""
-        trainer, norms, kept = self.trainer, [], []
+        trainer, norms, kept, mean = self.trainer, [], [], Gradient()
         alone = replace(self.method, rank=0, processes=1)
-        for rows in held_rows:
+        for rows, share in zip(held_rows, self.shares, strict=True):
             gradient = BatchGradients(trainer.model, batch_of(trainer.splits["train"], rows), alone).total(1.0)
             vector = gradient.flat(trainer.parameters)[None]
-            trainer.machine.add_processes(vector)
+            trainer.machine.all_reduce(vector)
             norms.append(row_products(vector, vector).sqrt())
+            mean.add(Gradient.from_flat(vector[0], trainer.parameters), share)
             kept += [vector] if self.holds_all else []
         mean_norms = torch.cat(norms).cpu() / torch.tensor(self.sample_sizes)
-        return {"grad/norm": mean_norms, "grad/cosine": cosine_matrix(torch.cat(kept)) if kept else None}
+        return {
+            "grad/norm": mean_norms,
+            "grad/cosine": cosine_matrix(torch.cat(kept)) if kept else None,
+        } | self._by_layer(mean)
+
+
+def sample_rows(counts: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
+    """Of a split sorted by class. They depend on the counts alone."""
+    starts = counts.cumsum() - counts
+    return [starts[n] + np.random.default_rng(n).permutation(counts[n])[:size] for n, size in enumerate(sizes)]
 
 
 def even_sample(counts: np.ndarray, wanted: int) -> np.ndarray:

@@ -2,34 +2,57 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pcngd.gradients.matrix import row_products
-from pcngd.measures import dynamics
-from pcngd.measures.class_gradients import ClassGradients
-from pcngd.measures.predictions import measure_split
-from pcngd.measures.timing import affordable_count, log_spaced
-from pcngd.runs.files import Row
-from pcngd.training.network import evaluating
+from pcngd.config.options import spelling
+from pcngd.config.run import MeasuringOptions
+from pcngd.errors import BadInput, notice
+from pcngd.gradients.microbatches import share_of
+from pcngd.gradients.weighting import same_draws_afterwards
+from pcngd.measures.class_gradients import ClassGradients, even_sample, sample_rows
+from pcngd.measures.predictions import Predictions, predict, prediction_measures
+from pcngd.measures.weights import WeightMeasures, length
+from pcngd.networks.anatomy import evaluating
+from pcngd.store import dynamics
+from pcngd.store.measures import Row
 from pcngd.training.trainer import Trainer
+
+# Left to itself, measuring takes about this share of the training's work,
+SHARE_OF_TRAINING = 0.08
+# or this many multiply-adds (a second or two of a CPU), whichever is more.
+ALWAYS_AFFORDABLE = 6e10
+FEWEST, MOST = 6, 30
+KEPT = ("gradient_sample", "train_sample", "tau_threshold")
 
 
 class Measurer:
-    def __init__(self, trainer: Trainer[Any]) -> None:
-        self.trainer, self.settings = trainer, trainer.settings
-        self.gradients = ClassGradients(trainer)
-        count = self._affordable_count() if self.settings.measurements is None else self.settings.measurements
+    def __init__(
+        self,
+        trainer: Trainer[Any],
+        options: MeasuringOptions,
+        own: Mapping[str, Callable[[Any], Any]],
+        stored: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`own` are the user's measures, and `stored` the config of a run that goes on."""
+        self.trainer, self.own = trainer, own
+        self.options = options = options if stored is None else _as_stored(options, stored)
+        self.gradients = ClassGradients(trainer, options.gradient_sample, (stored or {}).get("gradient_examples"))
+        self.weights = WeightMeasures(trainer.parameters)
+        self.train_rows = self._train_sample()
+        count = self._affordable_count() if options.measurements is None else options.measurements
+        steps = {round(step) for step in np.linspace(0, trainer.budget, options.even_measurements + 1)}
         self._steps = sorted(
-            {0, trainer.budget, *(() if self.settings.measure_every else log_spaced(count, trainer.budget))}
+            {trainer.budget, *steps, *(() if options.measure_every else log_spaced(count, trainer.budget))}
         )
         self._step_before = -1  # the last update
-        self.initial = self.previous = self._weights()
         self.step_norm: float | None = None
+        self.validation: Predictions | None = None  # of the last measurement
 
     def is_due(self) -> bool:
         return self._is_due_between(self._step_before, self.trainer.step)
@@ -38,12 +61,12 @@ class Measurer:
     def watching_step(self) -> Iterator[None]:
         """Notes the length of a step that a measurement follows."""
         self._step_before = self.trainer.step
-        before = self._weights() if self._is_due_between(self.trainer.step, self.trainer.next_step()) else None
+        before = self.weights.flat() if self._is_due_between(self.trainer.step, self.trainer.next_step()) else None
         yield
-        self.step_norm = None if before is None else math.sqrt(_product(moved := self._weights() - before, moved))
+        self.step_norm = None if before is None else length(self.weights.flat() - before)
 
     def measure(self, earlier: list[Row], seconds: float) -> Row:
-        trainer = self.trainer
+        trainer, counts = self.trainer, self.trainer.data.counts
         row: dict[str, Any] = {
             "step": trainer.step,
             "epoch": trainer.step / trainer.steps_per_epoch,
@@ -51,53 +74,69 @@ class Measurer:
             "examples": trainer.examples_seen(),
             "lr": trainer.rate(),
         }
-        right = {}
         with evaluating(trainer.model), trainer.machine.autocast():
-            for name in trainer.splits:
-                measures, right[name] = measure_split(trainer, name)
-                row |= measures
-            row |= self.gradients.measure()
-        row |= self._weight_measures() | trainer.own_measures(right)
-        row = {key: _as_json(value) for key, value in row.items()}
-        return row | self._dynamics([*earlier, row])
-
-    def remember_weights(self) -> None:
-        self.previous = self._weights()
+            splits = {name: self._predict(name) for name in trainer.splits}
+            row |= prediction_measures(splits, counts, dynamics.rarest(counts)) | self.gradients.measure()
+        self.validation = splits["valid"]
+        row |= {"weights/step_norm": self.step_norm} | self.weights.measure()
+        row |= trainer.own_measures({name: split.predicted == split.targets for name, split in splits.items()})
+        row = {key: _as_json(value, key) for key, value in row.items()}
+        row |= self._dynamics([*earlier, row])
+        return row | self._users_measures(row)
 
     def state(self) -> dict[str, Any]:
-        weights = {"initial": self.initial, "previous": self.previous}
-        return weights | {"step_norm": self.step_norm, "step_before": self._step_before}
+        return self.weights.state() | {"step_norm": self.step_norm, "step_before": self._step_before}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.initial, self.previous = (state[key].to(self.trainer.machine.device) for key in ("initial", "previous"))
+        self.weights.restore(state)
         self.step_norm, self._step_before = state["step_norm"], state.get("step_before", self.trainer.step - 1)
 
     def _is_due_between(self, before: int, after: int) -> bool:
         """A round of clients takes several steps at once, and is measured if any of them is due."""
-        every = self.settings.measure_every
+        every = self.options.measure_every
         if every is not None and after // every > before // every:
             return True
         return bisect_right(self._steps, after) > bisect_right(self._steps, before)
 
-    def _weights(self) -> Tensor:
-        return torch.cat([parameter.detach().reshape(-1) for parameter in self.trainer.parameters])
+    def _predict(self, name: str) -> Predictions:
+        trainer, rows = self.trainer, self.train_rows if name == "train" else None
+        machine, most = trainer.machine, trainer.method.max_rows or 1
+        if rows is None:
+            return predict(trainer, name, trainer.splits[name].pieces(machine, most), None)
+        own = share_of(len(rows), machine.rank, machine.processes)
+        return predict(trainer, name, rows[own.start : own.stop].split(most) if own else [], rows)
 
-    def _weight_measures(self) -> Row:
-        now = self._weights()
-        moved = now - self.initial
-        return {
-            "weights/step_norm": self.step_norm,
-            "weights/distance": math.sqrt(_product(moved, moved)),
-            "weights/overlap_initial": _cosine(now, self.initial),
-            "weights/overlap_previous": _cosine(now, self.previous),
-        }
+    def _train_sample(self) -> Tensor | None:
+        counts, wanted = np.array(self.trainer.data.counts), self.options.train_sample
+        if wanted is None or wanted >= counts.sum():
+            return None
+        if self.trainer.measures_by_owner():
+            notice("--train-sample changes nothing here: clients and domains are measured on all their examples.")
+            return None
+        rows = np.concatenate(sample_rows(counts, even_sample(counts, wanted).tolist()))
+        return torch.from_numpy(rows).to(self.trainer.machine.device)
+
+    def _users_measures(self, row: Row) -> Row:
+        found, model = {}, self.trainer.model
+        for name, measure in self.own.items():
+            if name in row:
+                raise BadInput(f"MEASURES[{name!r}] has the name of a built-in measure; give it another.")
+            with evaluating(model), torch.no_grad(), same_draws_afterwards(self.trainer.machine.device):
+                try:
+                    value = measure(model)
+                except Exception as error:
+                    if row["step"]:
+                        raise
+                    raise BadInput(f"MEASURES[{name!r}] fails with {error!r}; mend it, and run this again.") from error
+            found[name] = _as_json(value, name)
+        return found
 
     def _dynamics(self, rows: list[Row]) -> Row:
         steps, rare = [row["step"] for row in rows], dynamics.rarest(self.trainer.data.counts)
         found: Row = {}
         for split in self.trainer.splits:
             macro_recall = [row[f"{split}/macro_recall"] for row in rows]
-            found[f"{split}/tau"] = dynamics.tau(steps, macro_recall, self.settings.tau_threshold)
+            found[f"{split}/tau"] = dynamics.tau(steps, macro_recall, self.options.tau_threshold)
             for measure, name in (("recall", "minority_recall_drop"), ("loss", "minority_loss_rise")):
                 curve = [row[f"{split}/{measure}"][rare] for row in rows]
                 setback = dynamics.setback(steps, curve, higher_is_better=measure == "recall")
@@ -109,22 +148,36 @@ class Measurer:
         trainer = self.trainer
         forward = trainer.anatomy.multiply_adds  # a backward pass costs two more
         examples = sum(map(len, trainer.splits.values())) + 3 * sum(self.gradients.sample_sizes)
-        return affordable_count(3 * forward * trainer.examples_in_budget(), forward * examples)
+        allowed = max(SHARE_OF_TRAINING * 3 * forward * trainer.examples_in_budget(), ALWAYS_AFFORDABLE)
+        return int(np.clip(allowed / (forward * examples) - 2, FEWEST, MOST))
 
 
-def _product(first: Tensor, second: Tensor) -> float:
-    return float(row_products(first[None], second[None]))
+def log_spaced(count: int, budget: int) -> set[int]:
+    """`count` different steps between 0 and `budget`, or all of them if there are no more."""
+    steps: list[int] = []
+    for index, ideal in enumerate(np.geomspace(1, max(1, budget), count + 1)[:-1]):
+        steps.append(min(max(round(ideal), steps[-1] + 1 if steps else 1), budget - count + index))
+    return {step for step in steps if step > 0}
 
 
-def _cosine(first: Tensor, second: Tensor) -> float | None:
-    lengths = math.sqrt(_product(first, first) * _product(second, second))
-    return _product(first, second) / lengths if lengths else None
+def _as_stored(options: MeasuringOptions, stored: Mapping[str, Any]) -> MeasuringOptions:
+    """One curve must not mix two samples, or two thresholds."""
+    kept = {name: stored.get(name, options.declared()[name].default) for name in KEPT}
+    for name, value in kept.items():
+        if getattr(options, name) not in (value, options.declared()[name].default):
+            begun = "the default" if value is None else value
+            notice(f"this run keeps the {spelling(name)} that it began with ({begun}); another FolderName starts anew.")
+    return options.replaced(**kept)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: Any, key: str) -> Any:
     """Strict JSON has no NaN and no infinity."""
-    if isinstance(value, Tensor):
-        return value.tolist() if value.isfinite().all() else _as_json(value.tolist())
-    if isinstance(value, list):
-        return [_as_json(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, Tensor) and value.isfinite().all():
+        return value.tolist()
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return _as_json(value.tolist(), key)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_as_json(entry, key) for entry in value]
+    if value is not None and not isinstance(value, int | float):
+        raise BadInput(f"the measure {key!r} is a {type(value).__name__}; return a number, or a list of numbers.")
+    return value if value is None or math.isfinite(value) else None

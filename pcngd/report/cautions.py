@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pcngd.report.labels import COMMON_TUNED, TUNED
+from pcngd.report.labels import COMMON_TUNED
 from pcngd.report.problems import Problem
 from pcngd.report.selection import Method
 from pcngd.report.setting import Setting
 
 # Batches of whole classes never give quite the same count, so budgets this close are equal.
 BUDGET_TOLERANCE = 1.05
-# A search of these should reach past the best value on both sides.
-SEARCHED = ["LR", *(name for name in TUNED if name not in COMMON_TUNED)]
 
 
 def unequal_budgets(settings: Sequence[Setting]) -> str:
@@ -69,7 +67,11 @@ def method_cautions(method: Method) -> Iterator[str]:
     if any(len(run.metrics.steps) > len(best.steps) for run in best.runs):
         yield "The replicas were measured at different steps, so curves, τ and the drop use only those they share"
     yield from partly_measured(best)
-    for name in SEARCHED:
+    # A search of these should reach past the best value on both sides.
+    for name in (
+        "LR",
+        *(name for name, value in best.tuned.items() if name not in COMMON_TUNED and not isinstance(value, str)),
+    ):
         tried = {setting.tuned[name] for setting in method.settings if name in setting.tuned}
         if len(tried) > 1 and best.tuned.get(name) in (min(tried), max(tried)):
             end = "lowest" if best.tuned[name] == min(tried) else "highest"

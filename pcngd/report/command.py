@@ -5,13 +5,13 @@ import signal
 from collections import Counter
 from collections.abc import Sequence
 
+from pcngd.config import checks
+from pcngd.config.parser import Parser
 from pcngd.errors import Interrupted, notice, say
 from pcngd.report.cautions import cautions
 from pcngd.report.comparisons import Across, across
 from pcngd.report.labels import counted
 from pcngd.report.problems import Sweep, load
-from pcngd.runs import checks
-from pcngd.runs.command_line import Parser
 
 # Beyond this many problems, or methods in all of them together, the figures make a page too heavy and slow.
 MOST_PROBLEMS_IN_FULL, MOST_METHODS_IN_FULL = 6, 30

@@ -5,24 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 
-from pcngd.data import BUILT_IN
 from pcngd.report.runs import Config
-from pcngd.rules import RULES
-from pcngd.rules.clients import CLIENT_RULES, EPOCHS
-from pcngd.rules.combine import unit_projection
-from pcngd.rules.domains import DOMAIN_RULES
-from pcngd.runs.declare import DATA, NETWORK, RULE
-from pcngd.runs.naming import LONGEST_NAME, shortened
-from pcngd.runs.settings import FIELDS
+from pcngd.store.names import LONGEST_NAME, shortened
 
+DATA, NETWORK, RULE = "data", "network", "rule"  # the parts of a run's name
+KINDS = ("clients", "domains", "classes")
 COMMON_TUNED = ("LR", "BS", "GF", "DP", "first_lr")
-OWNERS = {name: algorithm for algorithm, rule in DOMAIN_RULES.items() for name in rule.options}
-TUNED = (*COMMON_TUNED, "local_lr", *(name for name in OWNERS if type(FIELDS[name].default) in (int, float)))
 DOMAIN_LISTS = {"train_domains", "test_domains"}
 DOMAIN_MAKERS = {"blue"}  # like the lists, it says which domains these are, not which data set
-RULE_TABLES = [list(CLIENT_RULES), list(DOMAIN_RULES), list(RULES)]
 MOST_NAMED_DOMAINS = 4
-PROJECTION_OPTIONS = {"refresh", "projection_floor"}
 SWITCH_OPTIONS = {"first_rule", "first_steps"}
 # Their values need no name in front.
 SELF_EXPLAINING = {"optimizer", "schedule", "augment", "loss", "precision"}
@@ -38,7 +29,7 @@ def problem_key(config: Config) -> tuple[object, ...]:
 
 
 def problem_name(config: Config, with_clients: bool = True, with_domains: bool = True) -> str:
-    source = [] if config["Dataset"] in BUILT_IN else [PurePath(config["DataFolder"]).name]
+    source = [] if config["data_path"] is None else [PurePath(config["DataFolder"]).name]
     of_split = DOMAIN_MAKERS if "test_domain_names" in config else set()
     data = {name: value for name, value in data_options(config).items() if name not in of_split}
     words = [config["Dataset"], *source, *in_words(data)]
@@ -63,38 +54,36 @@ def data_options(config: Config) -> dict[str, object]:
 
 
 def method_options(config: Config) -> tuple[str, ...]:
-    ignored = {*TUNED, *_idle(config)}
+    # A client's work, where it only spells out the algorithm's own default, makes no other method.
+    ignored = {*config["tuned"], *([config["works_for"]] if config.get(config["works_for"]) == 1 else [])}
     changed = {name: value for name, value in _changed(config, RULE).items() if name not in ignored}
     switch = [f"after {config['first_steps']} steps of {config['first_rule']}"] if config["first_rule"] else []
     return (*in_words({name: value for name, value in changed.items() if name not in SWITCH_OPTIONS}), *switch)
 
 
 def tuned_values(config: Config) -> dict[str, float]:
-    idle = _idle(config)
-    return {name: config[name] for name in TUNED if config[name] is not None and name not in idle}
+    return {name: config[name] for name in dict.fromkeys([*COMMON_TUNED, *config["tuned"]]) if config[name] is not None}
 
 
 def local_steps(config: Config) -> int | None:
     """H; None where a round is not a fixed number of steps."""
-    rule = CLIENT_RULES.get(config["algorithm"])
-    if rule is None or config["local_epochs"] or config["sync_steps"]:
+    if config["kind"] != "clients" or config["local_epochs"] or config["sync_steps"]:
         return None
-    return config["local_steps"] or (None if rule.works_for == EPOCHS else 1)
+    return config["local_steps"] or (None if config["works_for"] == "local_epochs" else 1)
 
 
 def varying(settings: Iterable[Mapping[str, float]]) -> list[str]:
     """The tuned settings that take more than one value."""
     listed = list(settings)
-    return [name for name in TUNED if len({values.get(name) for values in listed}) > 1]
+    return [name for name in tuned_names(listed) if len({values.get(name) for values in listed}) > 1]
 
 
-def rule_order(algorithm: str) -> int:
-    known = [name for table in RULE_TABLES for name in table]
-    return known.index(algorithm) if algorithm in known else len(known)
+def tuned_names(settings: Iterable[Mapping[str, float]]) -> list[str]:
+    return list(dict.fromkeys([*COMMON_TUNED, *(name for values in settings for name in values)]))
 
 
-def place_among_its_kind(algorithm: str) -> int:
-    return next((table.index(algorithm) for table in RULE_TABLES if algorithm in table), len(RULES))
+def rule_order(config: Config) -> tuple[int, int]:
+    return KINDS.index(config["kind"]), config["rule_order"]
 
 
 def in_words(values: Mapping[str, object]) -> list[str]:
@@ -131,24 +120,5 @@ def _domains(names: Sequence[str]) -> str:
     return " + ".join(names) if len(names) <= MOST_NAMED_DOMAINS else counted(len(names), "domain")
 
 
-def _idle(config: Config) -> set[str]:
-    """The options that cannot act, or only spell out the rule's own default: a sweep hands each to every rule."""
-    rules = [RULES[config[role]] for role in ("algorithm", "first_rule", "local_rule") if config[role] in RULES]
-    idle = {name for name, owner in OWNERS.items() if owner != config["algorithm"]}
-    idle |= set() if config["algorithm"] in DOMAIN_RULES else {"whole_set"}
-    idle |= set() if config["algorithm"] in RULES else {"group_by"}
-    if not any(rule.combine is unit_projection for rule in rules):
-        idle |= PROJECTION_OPTIONS
-    if rule := CLIENT_RULES.get(config["algorithm"]):
-        work = "local_epochs" if rule.works_for == EPOCHS else "local_steps"
-        idle |= {work} if config[work] == 1 else set()
-        idle |= set() if config["noise"] else {"delta"}
-    return idle
-
-
 def _changed(config: Config, part: str) -> dict[str, object]:
-    return {
-        name: config[name]
-        for name, declared in FIELDS.items()
-        if declared.metadata["named_in"] == part and config[name] != declared.default
-    }
+    return {name: config[name] for name in config["named"][part] if config[name] is not None}

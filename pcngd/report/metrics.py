@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from pcngd.report.statistics import Array, mean_of_known
-from pcngd.runs.files import METRICS, Row
+from pcngd.store.files import METRICS
+from pcngd.store.measures import Row
 
 SPLITS = ("train", "valid", "test")
 FIRST_COSINES, CONFUSION = "grad/cosine[0]", "test/confusion"

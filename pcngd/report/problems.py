@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pcngd.errors import BadInput, choose
-from pcngd.measures.dynamics import rarest
 from pcngd.report import labels
 from pcngd.report.runs import Config, LeftOut, Run, read_runs
 from pcngd.report.selection import ORACLE, VALIDATION, Method, Selection
 from pcngd.report.setting import gather
 from pcngd.report.statistics import Array
+from pcngd.store.dynamics import rarest
 
 Replica = tuple[Config, Run | LeftOut]
 MethodKey = tuple[str, tuple[str, ...]]  # the algorithm and its options
@@ -144,7 +144,7 @@ def _problem(name: str, slug: str, replicas: list[Replica], threshold: float | N
 
 def _method_order(config: Config, options: tuple[str, ...]) -> tuple[object, ...]:
     work = config["local_epochs"] or 1, config["local_steps"] or 1
-    return labels.rule_order(config["algorithm"]), config["algorithm"], work, len(options), options
+    return labels.rule_order(config), config["algorithm"], work, len(options), options
 
 
 def _natural(text: str) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +23,18 @@ from pcngd.report.metrics import (
 )
 from pcngd.report.parallel import map_in_processes
 from pcngd.report.statistics import Array
-from pcngd.rules.clients import CLIENT_RULES
-from pcngd.rules.domains import DOMAIN_RULES
-from pcngd.runs import files
-from pcngd.runs.settings import FIELDS, Settings
+from pcngd.store import files
 
 Config = dict[str, Any]
-TYPES = get_type_hints(Settings)
+NUMBER = int | float
+# What the report itself reads.
+TYPES = {
+    **dict.fromkeys(["Dataset", "Architecture", "DataFolder", "algorithm", "kind"], str),
+    **dict.fromkeys(["LR", "BS", "GF", "DP", "tau_threshold", "delta", "rule_order"], NUMBER),
+    **dict.fromkeys(["seed", "local_steps", "local_epochs", "first_steps"], int | None),
+    "named": dict,
+    "tuned": list,
+}
 DIVERGED, UNFINISHED, DAMAGED, MISMATCHED = "diverged", "unfinished", "damaged", "mismatched"
 NAME_LISTS = {
     CLASSES: "classes",
@@ -97,8 +102,6 @@ def read_run(folder: Path) -> Run | LeftOut:
             return LeftOut(folder, DIVERGED, f"it diverged at step {status['step']}", config)
         if status["state"] == UNFINISHED:
             return LeftOut(folder, UNFINISHED, "it was stopped or is still running; its command resumes it", config)
-        if status["state"] != "finished":
-            raise Unusable(f"{files.STATUS} has the unknown state {status['state']!r}")
         sizes = {groups: len(config[key]) for groups, key in NAME_LISTS.items() if key in config}
         return Run(folder, config, _complete(read_metrics(folder, sizes), status["step"]))
     except (Unusable, BadInput, OSError, RecursionError) as error:
@@ -119,12 +122,17 @@ def _complete(metrics: Metrics, last_step: object) -> Metrics:
 
 
 def _checked(config: Config) -> Config:
-    """A setting that an older run does not have takes its default."""
-    config = {name: declared.default for name, declared in FIELDS.items()} | config
     for name, kind in TYPES.items():
-        fits = isinstance(config[name], kind) or (type(config[name]) is int and isinstance(0.0, kind))
-        if name != "classes" and not fits:
+        if not isinstance(config.get(name), kind):
             raise Unusable(f"{files.CONFIG}: {name} has the wrong type")
+    named = [config["named"].get(part) for part in ("data", "network", "rule")]
+    if not all(isinstance(names, list) and all(str(name) in config for name in names) for names in named):
+        raise Unusable(f"{files.CONFIG}: named does not list its options")
+    for name in config["tuned"]:
+        if not isinstance(config.get(str(name)), NUMBER | str):
+            raise Unusable(f"{files.CONFIG}: {name} has the wrong type")
+    if config["kind"] not in ("classes", "clients", "domains"):
+        raise Unusable(f"{files.CONFIG}: its kind is unknown")
     for key in _name_lists(config):
         names = config.get(key)
         if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
@@ -142,9 +150,9 @@ def _checked(config: Config) -> Config:
 
 def _name_lists(config: Config) -> list[str]:
     """Those that a run of its kind must have."""
-    on_clients = config["algorithm"] in CLIENT_RULES or "client_names" in config
+    on_clients = config["kind"] == "clients" or "client_names" in config
     domains = ["train_domain_names", "test_domain_names"]
-    on_domains = config["algorithm"] in DOMAIN_RULES or any(key in config for key in domains)
+    on_domains = config["kind"] == "domains" or any(key in config for key in domains)
     return ["classes", *(["client_names"] if on_clients else []), *(domains if on_domains else [])]
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pcngd.measures import dynamics
 from pcngd.report import labels
 from pcngd.report.metrics import BYTES, MEAN_DOMAIN, WORST_DOMAIN
 from pcngd.report.runs import DIVERGED, MISMATCHED, LeftOut, Run
 from pcngd.report.statistics import Array, Estimate, estimate
+from pcngd.store import dynamics
 
 # A result's name, and the curve whose last value it is.
 FINAL_VALUES = {

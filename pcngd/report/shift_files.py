@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from pcngd.data import BUILT_IN
+from pcngd.config.options import spelling as option
 from pcngd.report import labels
 from pcngd.report.problems import Problem, Sweep
 from pcngd.report.runs import DAMAGED, LeftOut
-from pcngd.runs import files
-from pcngd.runs.declare import option
+from pcngd.store import files
 
 FOLDER, FORMAT = "shifts", 1
 SHIFTS = ("diversity", "correlation")
@@ -38,7 +37,7 @@ class Shift:
             return False
         return bool(
             split["Dataset"] == config["Dataset"]
-            and (config["Dataset"] in BUILT_IN or split["data_name"] in names)
+            and (config["data_path"] is None or split["data_name"] in names)
             and split["data_options"] == labels.data_options(config)
             and Counter(sides[0]) == Counter(problem.train_domains)
             and Counter(sides[1]) <= Counter(problem.test_domains)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pcngd.config.checks import is_pretrained
 from pcngd.report import labels
 from pcngd.report.problems import Problem, Sweep
 from pcngd.report.runs import LeftOut
 from pcngd.report.selection import Method
 from pcngd.report.shift_files import Shift, command_for_shift, read_shifts
 from pcngd.report.statistics import Estimate, estimate, mean_of_known
-from pcngd.runs.checks import is_pretrained
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class ShiftStudy:
         """Their names, and their labels: without the options that all have."""
         ordered = sorted(
             (method for split in self.splits for method in split.methods),
-            key=lambda method: (labels.rule_order(method.algorithm), method.name),
+            key=lambda method: (labels.rule_order(method.config), method.name),
         )
         options = {method.name: (method.algorithm, labels.method_options(method.config)) for method in ordered}
         return {

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pcngd.report.cautions import method_cautions, partly_measured, unequal_budgets
 from pcngd.report.comparisons import Across
 from pcngd.report.group_tables import Cell, Rows, as_text, client_rows, domain_rows, shift_rows, speedup_rows
-from pcngd.report.labels import COMMON_TUNED, TUNED
+from pcngd.report.labels import tuned_names
 from pcngd.report.pairs import all_pairs, compared
 from pcngd.report.problems import Sweep
 from pcngd.report.setting import CLIENT_VALUES, COSTS_OF_TAU, DOMAIN_VALUES
@@ -39,8 +39,8 @@ def tables(sweep: Sweep, across: Across) -> dict[str, bytes]:
 def _summary(sweep: Sweep) -> Rows:
     """It has the columns of clients, of domains and of a rule's own settings only where the sweep has those."""
     methods = [method for problem in sweep.problems for method in problem.methods + problem.failed]
-    used = {name for method in methods for one in method.settings for name in one.tuned}
-    tuned, results, costs = [name for name in TUNED if name in {*COMMON_TUNED, *used}], list(RESULTS), []
+    tuned = tuned_names(one.tuned for method in methods for one in method.settings)
+    results, costs = list(RESULTS), []
     if any(problem.clients for problem in sweep.problems):
         results, costs = [*results, *CLIENT_VALUES], list(COSTS_OF_TAU)
     if any(problem.test_domains for problem in sweep.problems):

@@ -11,7 +11,7 @@ from pcngd.report.page import page
 from pcngd.report.parallel import map_in_processes
 from pcngd.report.problems import Sweep
 from pcngd.report.tables import OPTIONAL_TABLES, tables
-from pcngd.runs.files import write_atomically
+from pcngd.store.files import write_atomically
 
 
 def write_report(sweep: Sweep, across: Across, figures: str = "all", jobs: int = 1) -> Path:

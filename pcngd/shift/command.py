@@ -5,23 +5,21 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pcngd.clients.settings import ClientSettings
-from pcngd.data import BUILT_IN, WITH_DOMAINS
-from pcngd.errors import BadInput, notice, say
-from pcngd.runs import checks, files
-from pcngd.runs.checks import is_pretrained
-from pcngd.runs.command_line import Parser
-from pcngd.runs.declare import DATA, option
-from pcngd.runs.settings import FIELDS, Settings, check_params
+from pcngd.config import checks
+from pcngd.config.checks import is_pretrained
+from pcngd.config.machine import MachineOptions
+from pcngd.config.options import spelling
+from pcngd.config.parser import Parser, add_option
+from pcngd.data import BUILT_IN, READERS, WHERE_DOMAINS_ARE
+from pcngd.data.options import DataOptions
+from pcngd.errors import BadInput, choose, notice, say
+from pcngd.shift.options import DATA_OPTIONS, ShiftOptions
 from pcngd.shift.sample import FEWEST_OF_A_SIDE, MOST_EXAMPLES
+from pcngd.store import files
 
-# A run's own data options, so that the shift is that of the run's data.
-OF_CLIENTS = {declared.name for declared in fields(ClientSettings)}
-DATA_OPTIONS = [name for name in FIELDS if FIELDS[name].metadata["named_in"] == DATA and name not in OF_CLIENTS]
 PICTURE_KINDS = ("png", "pdf", "svg")
 
 
@@ -29,7 +27,7 @@ def command(arguments: Sequence[str]) -> None:
     given = _parser().parse_args(arguments)
     seed = checks.integer(0)(given.seed, "--seed")
     most = checks.integer(FEWEST_OF_A_SIDE)(given.max_examples, "--max-examples")
-    settings = _settings(given)
+    options = _options(given)
     folder = None if given.save is None else Path(checks.place(given.save, "--save"))
     picture = None if given.picture is None else Path(checks.place(given.picture, "--picture"))
     if picture and picture.suffix[1:].lower() not in PICTURE_KINDS:
@@ -45,8 +43,8 @@ def command(arguments: Sequence[str]) -> None:
     from pcngd.shift.inputs import load
 
     with redirect_stdout(sys.stderr):  # the readers' progress is no part of the result
-        comparison = compare(load(settings, given.halves, most, seed), seed, most, not given.no_pairs)
-    content = output.record(comparison, settings, seed, most)
+        comparison = compare(load(options, given.halves, most, seed), seed, most, not given.no_pairs)
+    content = output.record(comparison, options, seed, most)
     as_json = json.dumps(content, allow_nan=False)
     say(as_json if given.json else output.as_text(comparison))
     pictures = [picture] if picture else []
@@ -66,43 +64,45 @@ def _parser() -> Parser:
     parser = Parser(prog="python -m pcngd shift", description="Diversity and correlation shift. See docs/shift.md.")
     add = parser.add_argument
     for name in ("Dataset", "DataFolder"):
-        add(name, help=FIELDS[name].metadata["help"])
+        add_option(parser, name, DataOptions.declared()[name])
     add("--halves", action="store_true", help="compare two random halves of the training split, in place of domains")
     add("--features", metavar="timm:NAME", help="compare images by this frozen network's features; default: by pixels")
-    add("--device", metavar="X", help="for --features: " + FIELDS["device"].metadata["help"])
+    add("--device", metavar="X", help="for --features: " + MachineOptions.declared()["device"].help)
     add("--seed", metavar="N", default=0, help="of the estimate (default: 0)")
     add("--max-examples", metavar="N", default=MOST_EXAMPLES, help=f"of each side (default: {MOST_EXAMPLES})")
     add("--no-pairs", action="store_true", help="skip the pairs of domains, and so the spread within each side")
     add("--json", action="store_true", help="print one JSON object")
     add("--save", metavar="FolderName", help="write the result and its picture to FolderName/shifts/, for the report")
     add("--picture", metavar="FILE", help="draw the result into this .png, .pdf or .svg file")
-    add = parser.add_argument_group("data, as for a run").add_argument
-    for name in DATA_OPTIONS:
-        help, alone = FIELDS[name].metadata["help"], FIELDS[name].metadata["alone"]
-        if alone is True:
-            add(option(name), action="store_true", help=help)
-        else:
-            optional: dict[str, Any] = {"nargs": "?", "const": alone} if alone else {}
-            add(option(name), metavar="X", help=help, **optional)
+    section = parser.add_argument_group("data, as for a run")
+    for name, declared in DATA_OPTIONS.items():
+        add_option(section, name, declared)
     return parser
 
 
-def _settings(given: argparse.Namespace) -> Settings:
+def _options(given: argparse.Namespace) -> ShiftOptions:
     if given.features is not None and not is_pretrained(given.features):
         raise BadInput(f"--features takes timm:NAME, such as timm:resnet18.a1_in1k, not {given.features!r}.")
     if given.halves and (given.train_domains or given.test_domains):
         raise BadInput("--halves makes its own sides; leave out either it or the lists of domains.")
-    dataset = FIELDS["Dataset"].metadata["check"](given.Dataset, "Dataset")
-    if not given.halves and dataset not in (*WITH_DOMAINS, "Arrays"):
+    data = DataOptions(
+        **{name: one.checked(name, vars(given).get(name)) for name, one in DataOptions.declared().items()}
+    )
+    data.Dataset = choose(data.Dataset, READERS, "Dataset")
+    if not given.halves and data.reader.has_domains is False:
         raise BadInput(
-            f"{dataset} has no domains; give --halves to compare two random halves of it, or use "
-            f"{', '.join(WITH_DOMAINS)}, or Arrays with domain_train and domain_test."
+            f"{data.Dataset} has no domains; give --halves to compare two random halves of it, or {WHERE_DOMAINS_ARE}."
         )
-    params = {name: getattr(given, name) for name in ("Dataset", "DataFolder", "device", *DATA_OPTIONS)}
-    settings = check_params({**params, "Architecture": given.features})
-    if settings.imbalance or settings.majority:
+    facts = data.values() | {"reader": data.reader, "Architecture": given.features or ""}
+    for name, declared in DATA_OPTIONS.items():
+        if declared.only and not declared.only.holds(facts) and getattr(data, name) != declared.default:
+            notice(f"{spelling(name)} is for {declared.only.purpose}, and changes nothing here.")
+            setattr(data, name, declared.default)
+    data.check(facts)
+    if data.imbalance or data.majority:
         notice("the shift is between balanced classes, so --imbalance and --majority are recorded but cut nothing.")
-    return settings
+    device = MachineOptions.declared()["device"].checked("device", given.device)
+    return ShiftOptions(data, given.features, MachineOptions(device=device))
 
 
 def _heading(content: dict[str, Any]) -> str:

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from pcngd.data import IMAGE_FILES, read_source
 from pcngd.data.classes import chosen_classes
 from pcngd.data.domains import read_domains, sides
+from pcngd.data.options import DataOptions
 from pcngd.data.prepare import blocks
-from pcngd.data.source import Examples, Source
+from pcngd.data.source import Examples, Source, read_source
 from pcngd.errors import BadInput, notice
-from pcngd.pretrained import at_backbone_size, cached_features
-from pcngd.runs.checks import is_pretrained
-from pcngd.runs.settings import Settings
+from pcngd.machine import set_up_machine
+from pcngd.networks.pretrained import at_backbone_size, cached_features
+from pcngd.shift.options import ShiftOptions
 from pcngd.shift.sample import Side, TooFew, check_limit, halves, thinned
 
 HALVES = ("half 1", "half 2")
@@ -31,16 +31,17 @@ class Domains:
     test: list[str]
 
 
-def load(settings: Settings, in_halves: bool, most: int, seed: int) -> Domains:
+def load(options: ShiftOptions, in_halves: bool, most: int, seed: int) -> Domains:
+    data = at_backbone_size(options.data, options.features) if options.features else options.data
     if in_halves:
-        classes, found = _random_halves(settings, seed)
+        classes, found = _random_halves(data, seed)
         train, test = [HALVES[0]], [HALVES[1]]
     else:
-        classes, found = read_domains(settings)
-        train, test = sides(settings, list(found))
+        classes, found = read_domains(data)
+        train, test = sides(data, list(found))
     found = {name: examples for name, examples in found.items() if name in train + test}
-    if settings.classes:
-        classes, found = _of_chosen_classes(settings.classes, classes, found)
+    if data.classes:
+        classes, found = _of_chosen_classes(data.classes, classes, found)
     check_limit(most, len(classes))
     weights = {}
     for name, examples in found.items():
@@ -51,7 +52,7 @@ def load(settings: Settings, in_halves: bool, most: int, seed: int) -> Domains:
         room = most * (train + test).count(name)
         kept, weights[name] = thinned(examples.labels, np.full(count, 1 / count), room, seed)
         found[name] = examples.pick(kept)
-    features = _features(settings, list(found.values()))
+    features = _features(options, list(found.values()))
     by_name = {
         name: Side(repr(name), own, examples.labels, weights[name])
         for (name, examples), own in zip(found.items(), features, strict=True)
@@ -59,8 +60,8 @@ def load(settings: Settings, in_halves: bool, most: int, seed: int) -> Domains:
     return Domains(classes, by_name, train, test)
 
 
-def _random_halves(settings: Settings, seed: int) -> tuple[list[str], dict[str, Examples]]:
-    source = read_source(at_backbone_size(settings) if is_pretrained(settings.Architecture) else settings)
+def _random_halves(data: DataOptions, seed: int) -> tuple[list[str], dict[str, Examples]]:
+    source = read_source(data)
     examples = replace(source.train, inputs=source.fit(source.train.rows)[0]) if source.fit else source.train
     return source.names, dict(zip(HALVES, map(examples.pick, halves(examples.labels, seed)), strict=True))
 
@@ -78,16 +79,16 @@ def _of_chosen_classes(
     return list(chosen), {name: part.pick(np.flatnonzero(part.labels >= 0)) for name, part in relabelled.items()}
 
 
-def _features(settings: Settings, parts: list[Examples]) -> list[np.ndarray]:
+def _features(options: ShiftOptions, parts: list[Examples]) -> list[np.ndarray]:
     """The parts are of one array, so a network is built once for all."""
     rows, labels = (np.concatenate([getattr(part, key) for part in parts]) for key in ("rows", "labels"))
     examples = Examples(parts[0].inputs, rows, labels)
-    if is_pretrained(settings.Architecture):
+    if options.features:
         if len(examples.inputs.shape) != 4:
             raise BadInput("--features is for images, and these inputs are rows of numbers; leave it out.")
-        features = cached_features(settings, examples)
+        features = cached_features(options.data, options.features, examples, set_up_machine(options.machine))
     else:
-        if settings.Dataset in IMAGE_FILES:
+        if options.data.reader.has_image_files:
             notice("these images are compared by coarse pixels; --features timm:resnet18.a1_in1k sees more.")
         columns = _flat(examples.inputs[rows[:1]]).shape[1]
         if len(rows) * columns > MOST_NUMBERS:

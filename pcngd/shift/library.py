@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from pcngd.config import checks
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
-from pcngd.runs import checks
 from pcngd.shift.estimate import Shift, estimate
 from pcngd.shift.sample import FEWEST_OF_A_CLASS, FEWEST_OF_A_SIDE, MOST_EXAMPLES, Side
 

@@ -7,11 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from pcngd.runs.checks import is_pretrained
-from pcngd.runs.declare import DATA
-from pcngd.runs.settings import FIELDS, Settings
 from pcngd.shift.comparison import Comparison
 from pcngd.shift.estimate import SHIFTS, Reading, Shift
+from pcngd.shift.options import DATA_OPTIONS, ShiftOptions
 
 FORMAT, FOLDER = 1, "shifts"
 LISTS = ("train_domains", "test_domains")
@@ -19,22 +17,21 @@ IDENTITY = ("Dataset", "data_name", *LISTS, "data_options", "features")  # the k
 LONGEST_STEM = 100
 
 
-def record(comparison: Comparison, settings: Settings, seed: int, most: int) -> dict[str, Any]:
-    options = {
-        name: getattr(settings, name)
-        for name, declared in FIELDS.items()
-        if declared.metadata["named_in"] == DATA and name not in LISTS and getattr(settings, name) != declared.default
+def record(comparison: Comparison, options: ShiftOptions, seed: int, most: int) -> dict[str, Any]:
+    values = options.data.values()
+    changed = {
+        name: values[name] for name, one in DATA_OPTIONS.items() if name not in LISTS and values[name] != one.default
     }
     shift, pairs = comparison.shift, comparison.pairs
     assert shift.noise_floor is not None
     return {
         "format": FORMAT,
-        "Dataset": settings.Dataset,
-        "data_name": Path(settings.DataFolder).absolute().name,
-        "data_options": options,
+        "Dataset": options.data.Dataset,
+        "data_name": Path(options.data.DataFolder).absolute().name,
+        "data_options": changed,
         "train_domains": comparison.train,
         "test_domains": comparison.test,
-        "features": settings.Architecture if is_pretrained(settings.Architecture) else None,
+        "features": options.features,
         "seed": seed,
         "max_examples": most,
         **_shift(shift),

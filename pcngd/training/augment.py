@@ -1,12 +1,14 @@
-"""Random crops and flips, on the device."""
+"""Random crops, flips and mixup, on the device."""
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from pcngd.gradients.batch import Batch
+from pcngd.training.losses import Mixed
 
 
 def augmented(batch: Batch, kind: str, seed: int) -> Batch:
@@ -17,6 +19,21 @@ def augmented(batch: Batch, kind: str, seed: int) -> Batch:
     def fetch(rows: range) -> tuple[Tensor, Tensor]:
         images, targets = batch.fetch(rows)
         return crop_and_flip(images, draws[rows.start : rows.stop], "crop" in kind, "flip" in kind), targets
+
+    return replace(batch, fetch=fetch)
+
+
+def mixed_up(batch: Batch, alpha: float, key: tuple[int, ...]) -> Batch:
+    """Mixup (Zhang et al., 2018). The larger share is an example's own, so it stays in its group."""
+    rng, size = np.random.default_rng(list(key)), sum(batch.sizes)
+    share, partners = rng.beta(alpha, alpha), torch.from_numpy(rng.permutation(size))
+    inputs, targets = batch.fetch(range(size))
+    partners, shares = partners.to(targets.device, non_blocking=True), inputs.new_full((size,), max(share, 1 - share))
+    mixed, others = inputs[partners].lerp_(inputs, max(share, 1 - share)), targets[partners]
+
+    def fetch(rows: range) -> tuple[Tensor, Mixed]:
+        own = slice(rows.start, rows.stop)
+        return mixed[own], Mixed(targets[own], others[own], shares[own])
 
     return replace(batch, fetch=fetch)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pcngd.config.training import TrainingOptions
 from pcngd.gradients.gradient import Gradient
-from pcngd.runs.settings import Settings
 
 
 def schedule_factor(schedule: str, step: int, horizon: int) -> float:
@@ -31,14 +31,14 @@ def within_range(rate: float, dtype: torch.dtype) -> float:
 
 
 class Optimiser:
-    def __init__(self, parameters: list[Tensor], settings: Settings) -> None:
+    def __init__(self, parameters: list[Tensor], options: TrainingOptions) -> None:
         self.parameters = parameters
         # Only where it is needed: torch.optim imports the compiler, which takes seconds.
         self.inner: torch.optim.Optimizer | None = None
-        if settings.optimizer == "adam":
-            self.inner = torch.optim.Adam(parameters, settings.LR, weight_decay=settings.weight_decay)
-        elif settings.momentum or settings.weight_decay:
-            self.inner = torch.optim.SGD(parameters, settings.LR, settings.momentum, weight_decay=settings.weight_decay)
+        if options.optimizer == "adam":
+            self.inner = torch.optim.Adam(parameters, options.LR, weight_decay=options.weight_decay)
+        elif options.momentum or options.weight_decay:
+            self.inner = torch.optim.SGD(parameters, options.LR, options.momentum, weight_decay=options.weight_decay)
 
     @torch.no_grad()
     def step(self, direction: Mapping[Tensor, Tensor], rate: float) -> None:
@@ -50,6 +50,10 @@ class Optimiser:
         self.inner.param_groups[0]["lr"] = rate
         self.inner.step()
         self.inner.zero_grad()
+
+    def set_weight_decay(self, decay: float) -> None:
+        if self.inner is not None:
+            self.inner.param_groups[0]["weight_decay"] = decay
 
     def forget(self) -> None:
         if self.inner is not None:

@@ -1,28 +1,51 @@
-"""What every rule needs, whatever its groups are: the network and the data on a device, a step count, an optimiser."""
+"""What every algorithm needs, whatever its groups are: the network and the data on a device, a step, an optimiser."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from pcngd.data.loaders import ClassLoader
+from pcngd import seeds
+from pcngd.algorithms import Algorithm
+from pcngd.algorithms.per_class import Rule, RuleRun
+from pcngd.config.training import TrainingOptions
 from pcngd.data.on_device import Decoder, Split
 from pcngd.data.prepare import Data
 from pcngd.errors import BadInput, notice
-from pcngd.gradients.batch import Batch, Method
+from pcngd.gradients.batch import Batch, BatchGradients, Method
 from pcngd.gradients.engine import Slowdown
 from pcngd.gradients.gradient import Gradient, trainable
-from pcngd.runs import seed
-from pcngd.runs.machine import Machine
-from pcngd.runs.settings import Settings
+from pcngd.gradients.matrix import GradientMatrix
+from pcngd.machine import Machine
+from pcngd.networks.anatomy import evaluating, examine
 from pcngd.training.augment import augmented
+from pcngd.training.domain_groups import domain_accuracies, domain_config
 from pcngd.training.losses import make_loss
-from pcngd.training.network import examine
 from pcngd.training.optimiser import Optimiser, schedule_factor
+from pcngd.training.state import AlgorithmState
 
 Drawn = TypeVar("Drawn")  # what a step trains on
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a trainer is made of."""
+
+    model: nn.Module
+    network_name: str
+    data: Data
+    algorithms: Mapping[str, Any]  # by role: `algorithm`, and perhaps `first_rule` or `local_rule`
+    family: Any  # the options of the algorithm's kind
+    options: TrainingOptions
+    machine: Machine
+    seed: int
+    data_seed: int = 0
 
 
 class Trainer(ABC, Generic[Drawn]):
@@ -31,16 +54,15 @@ class Trainer(ABC, Generic[Drawn]):
     steps_per_epoch: float
     budget: int  # in steps
     state_is_spread = False  # True: every process must call `state`
+    optimiser: Optimiser
 
-    def __init__(
-        self, model: nn.Module, data: Data, settings: Settings, machine: Machine, held: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, job: Job, held: np.ndarray | None = None) -> None:
         """`held` names the training examples of this process, where it does not have them all."""
-        assert settings.seed is not None
-        if settings.augment != "none" and len(data.shape) != 3:
+        model, data, machine, options = job.model, job.data, job.machine, job.options
+        if options.augment != "none" and len(data.shape) != 3:
             raise BadInput(f"--augment crops and flips images, and these inputs have shape {data.shape}; leave it out.")
-        self.data, self.settings, self.machine, self.seed = data, settings, machine, settings.seed
-        self.model = model.to(machine.device, machine.dtype)
+        self.data, self.options, self.machine, self.seed = data, options, machine, job.seed
+        self.model, self.network_name = model.to(machine.device, machine.dtype), job.network_name
         # torch has no channels-last kernels in fp64.
         channels_last = machine.precision != "fp64" and any(isinstance(m, nn.Conv2d) for m in model.modules())
         if channels_last:
@@ -51,21 +73,22 @@ class Trainer(ABC, Generic[Drawn]):
             for name, examples in data.splits.items()
         }
         self.parameters = trainable(model)
-        self.anatomy = examine(model, self.splits["train"].first_inputs(2))
+        self.anatomy = examine(model, self.splits["train"].first_inputs(2), job.network_name, len(data.names))
+        counts = torch.tensor(data.counts, dtype=machine.dtype).to(machine.device)
         self.method = Method(
             self.parameters,
-            make_loss(settings.loss, torch.tensor(data.counts, dtype=machine.dtype).to(machine.device)),
+            make_loss(options.loss, counts, None if options.reweight_from is None else self._is_reweighted),
             self.anatomy.rows_at_once(machine.device),
-            one_pass=settings.engine == "auto",
-            approximate=settings.batch_norm == "approximate",
+            one_pass=options.engine == "auto",
+            approximate=options.batch_norm == "approximate",
             rank=machine.rank,
             processes=machine.processes,
             fewest_groups=self.anatomy.fewest_groups_for_the_engine(),
             when_slow=self._warn_once,
         )
-        self._has_warned = False
-        self.optimiser = Optimiser(self.parameters, settings)
+        self.algorithms: dict[str, Algorithm] = {}  # those at work, whose state and measures count
         self.step = 0
+        self._has_warned = False
         # 0: none. Kept on the device, so that a step never waits.
         self._bad_step = torch.zeros((), dtype=torch.int64, device=machine.device)
 
@@ -95,40 +118,80 @@ class Trainer(ABC, Generic[Drawn]):
         return self.step + 1
 
     def rate(self) -> float:
-        return self.settings.LR * self.schedule(self.step)
+        return self.options.LR * self.schedule(self.step)
 
     def schedule(self, step: int) -> float:
-        return schedule_factor(self.settings.schedule, step, self.settings.horizon or self.budget)
+        return schedule_factor(self.options.schedule, step, self.options.horizon or self.budget)
 
     def augmented(self, batch: Batch, *key: int) -> Batch:
         """As --augment asks. The draws depend on the run's seed and on `key` alone."""
-        if self.settings.augment == "none":
+        if self.options.augment == "none":
             return batch
-        return augmented(batch, self.settings.augment, seed.derived_seed(self.seed, seed.AUGMENTATION, *key))
+        return augmented(batch, self.options.augment, seeds.derived_seed(self.seed, seeds.AUGMENTATION, *key))
 
     def seed_dropout(self, *key: int) -> None:
-        seed.seed_device(self.machine.device, seed.derived_seed(self.seed, seed.DROPOUT, *key))
+        seeds.seed_device(self.machine.device, seeds.derived_seed(self.seed, seeds.DROPOUT, *key))
+
+    def started(self, prototype: Rule, counts: Tensor, whole_set: Callable[[], Batch], method: Method) -> Rule:
+        """A fresh copy of a per-class rule, for the examples of which `whole_set()` makes one batch."""
+
+        def whole_set_gradients() -> GradientMatrix:
+            torch.clear_autocast_cache()  # the rule may have changed the weights
+            with evaluating(self.model):
+                return BatchGradients(self.model, whole_set(), method).matrix()
+
+        rule = deepcopy(prototype)
+        rule.run = RuleRun(self.model, self.parameters, counts, lambda: self.step, whole_set_gradients)
+        rule.start()
+        return rule
+
+    def direction_of(self, rule: Rule, gradients: BatchGradients) -> Gradient:
+        with self.machine.autocast():
+            direction = rule.direction(gradients)
+        if not isinstance(direction, Tensor):
+            return direction
+        if direction.shape != (self.anatomy.parameters,):
+            raise BadInput(
+                f"{rule.name}'s direction has shape {tuple(direction.shape)}; return one value for each of the "
+                f"{self.anatomy.parameters:,} trainable weights, or a dict by parameter."
+            )
+        return Gradient.from_flat(direction.to(self.machine.dtype), self.parameters)
+
+    def check_room_for(self, rule: Rule, groups: int) -> None:
+        needed = rule.gradient_copies * groups * self.anatomy.parameters * self.machine.dtype.itemsize
+        self.machine.check_room(
+            needed, f"{rule.name} holds every class's gradient", "use PCNSGD+O, fewer classes or a smaller network"
+        )
+
+    def refuse_to_split_coupled_examples(self) -> None:
+        if self.anatomy.couples_examples and self.machine.processes > 1:
+            raise BadInput(
+                f"{self.network_name} mixes a batch's examples (BatchNorm?), so splitting the batch would "
+                "change the result; use GroupNorm, or one process."
+            )
 
     def next_batch_by_class(self) -> Batch | None:
         """For `grad/projection`, where the next step has one batch that is a sample of each class."""
         return None
 
-    def class_loaders(self) -> list[ClassLoader]:
+    def class_loaders(self) -> list[DataLoader[Any]]:
         """Empty where the batches are not drawn class by class."""
         return []
 
+    def measures_by_owner(self) -> bool:
+        """Whether `own_measures` needs a prediction for every training example."""
+        return bool(self.data.domains)
+
     def own_config(self) -> dict[str, Any]:
         """What this kind of run adds to `config.json`."""
-        return {}
+        return domain_config(self.data) if self.data.domains else {}
 
-    def own_measures(self, right: dict[str, Tensor]) -> dict[str, Any]:
-        """What it adds to a measurement. `right` says, by split, which examples the network gets right."""
-        return {}
-
-    def _warn_once(self, slowdown: Slowdown) -> None:
-        if not self._has_warned:
-            notice(slowdown.message(self.model, "--batch-norm approximate"), "warning")
-        self._has_warned = True
+    def own_measures(self, correct: dict[str, Tensor]) -> dict[str, Any]:
+        """What it adds to a measurement. `correct` says, by split, which examples the network gets right."""
+        measures: dict[str, Any] = domain_accuracies(self.data, correct)
+        for algorithm in self.algorithms.values():
+            measures |= {key if "/" in key else f"rule/{key}": value for key, value in algorithm.measures().items()}
+        return measures
 
     def note_finite(self, finite: Tensor) -> None:
         self._bad_step.masked_fill_(~finite & (self._bad_step == 0), self.next_step())
@@ -147,9 +210,27 @@ class Trainer(ABC, Generic[Drawn]):
         }
 
     def state(self) -> dict[str, Any]:
-        return {"step": self.step, "model": self.model.state_dict(), "optimiser": self.optimiser.state()}
+        return {
+            "step": self.step,
+            "model": self.model.state_dict(),
+            "optimiser": self.optimiser.state(),
+            "algorithms": self.algorithm_states(),
+        }
+
+    def algorithm_states(self) -> dict[str, Any]:
+        return {role: AlgorithmState(one, self.parameters).saved() for role, one in self.algorithms.items()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self.optimiser.restore(state["optimiser"])
+        for role, algorithm in self.algorithms.items():
+            AlgorithmState(algorithm, self.parameters).restore(state["algorithms"].get(role, {}))
         self.step = state["step"]
+
+    def _is_reweighted(self) -> bool:
+        return self.step >= round((self.options.reweight_from or 0) * (self.options.horizon or self.budget), 9)
+
+    def _warn_once(self, slowdown: Slowdown) -> None:
+        if not self._has_warned:
+            notice(slowdown.message(self.model, "--batch-norm approximate"), "warning")
+        self._has_warned = True

@@ -7,34 +7,36 @@ import numpy as np
 from pcngd.data.images.cache import cached_pixels
 from pcngd.data.images.listing import files_below, is_image, name_of, visible
 from pcngd.data.limits import check_classes
+from pcngd.data.options import DataOptions
 from pcngd.data.source import Examples, Source
 from pcngd.data.splits import named_splits
 from pcngd.data.wording import class_sizes, some_of
 from pcngd.errors import BadInput, notice, say
-from pcngd.runs.settings import Settings
 
 DEFAULT_SIDE = 64
 HOW = "for ImageFolder, DataFolder must hold a folder of images for each class, or train/ and test/ with such folders"
 
 
-def read(settings: Settings) -> Source:
-    root = Path(settings.DataFolder)
+def read(options: DataOptions) -> Source:
+    root = Path(options.DataFolder)
     if not root.is_dir():
         raise BadInput(f"there is no folder {root}; {HOW}.")
     skipped: list[Path] = []
-    folders, results = _split_folders(root, skipped), Path(settings.FolderName)
+    folders, results = _split_folders(root, skipped), Path(options.results)
     splits = {split: labelled_images(folder, results, skipped, HOW) for split, folder in folders.items()}
-    return source_of(root, splits, skipped, settings)
+    return source_of(root, splits, skipped, options)
 
 
-def source_of(root: Path, splits: dict[str, list[tuple[Path, str]]], skipped: list[Path], settings: Settings) -> Source:
+def source_of(
+    root: Path, splits: dict[str, list[tuple[Path, str]]], skipped: list[Path], options: DataOptions
+) -> Source:
     """`splits` holds each image with its class's name."""
     if skipped:
         notice(f"skipped, as no image in a class's folder: {some_of([str(p.relative_to(root)) for p in skipped])}.")
     paths, written = zip(*(pair for pairs in splits.values() for pair in pairs), strict=True)
     numbers = {name: number for number, name in enumerate(sorted(set(written)))}
     names, labels = list(numbers), np.array([numbers[name] for name in written])
-    side = settings.image_size or DEFAULT_SIDE
+    side = options.image_size or DEFAULT_SIDE
     pixels = cached_pixels(root, paths, side)
     say(f"Read {root}: {len(paths):,} images, as {side}×{side} in colour: {class_sizes(names, labels)}.")
     return Source.of_parts(names, Examples.of(pixels, labels), {split: len(pairs) for split, pairs in splits.items()})

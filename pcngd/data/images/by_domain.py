@@ -7,36 +7,36 @@ import numpy as np
 
 from pcngd.data.images import labelled_images, source_of
 from pcngd.data.images.listing import is_image, name_of, visible
+from pcngd.data.options import DataOptions
 from pcngd.data.source import Source
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput
-from pcngd.runs.settings import Settings
 
 HOW = "DataFolder must hold a folder for each domain, and each of those a folder of images for each class"
 PACS_DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
 
 
-def read(settings: Settings) -> Source:
-    root = Path(settings.DataFolder)
+def read(options: DataOptions) -> Source:
+    root = Path(options.DataFolder)
     if not root.is_dir():
         raise BadInput(f"there is no folder {root}; for DomainFolder, {HOW}.")
-    return _read(root, settings)
+    return _read(root, options)
 
 
-def read_pacs(settings: Settings) -> Source:
-    given = Path(settings.DataFolder)
+def read_pacs(options: DataOptions) -> Source:
+    given = Path(options.DataFolder)
     root = given / "PACS" if (given / "PACS").is_dir() else given
     if not any((root / name).is_dir() for name in PACS_DOMAINS):
         raise BadInput(
             f"{root} has none of the folders {', '.join(PACS_DOMAINS)}. PACS is not downloaded for you; "
             "unpack it there as <domain>/<class>/<image>, or use DomainFolder for other images."
         )
-    return _read(root, settings)
+    return _read(root, options)
 
 
-def _read(root: Path, settings: Settings) -> Source:
+def _read(root: Path, options: DataOptions) -> Source:
     """All domains, whichever the run uses, so that all splits share one cache of decoded images."""
-    results = Path(settings.FolderName)
+    results = Path(options.results)
     entries = [path for path in visible(root) if path.resolve() != results.resolve()]
     folders = [path for path in entries if path.is_dir() and any(inner.is_dir() for inner in visible(path))]
     if not folders:
@@ -46,6 +46,6 @@ def _read(root: Path, settings: Settings) -> Source:
     if unlabelled:
         raise BadInput(f"in {root}, the images of {some_of(unlabelled)} are in no class's folder; {HOW}.")
     domains = [labelled_images(folder, results, skipped, HOW) for folder in folders]
-    source = source_of(root, {"train": [pair for pairs in domains for pair in pairs]}, skipped, settings)
+    source = source_of(root, {"train": [pair for pairs in domains for pair in pairs]}, skipped, options)
     groups = np.repeat(np.arange(len(domains)), list(map(len, domains)))
     return replace(source, train=replace(source.train, groups=groups), group_names=list(map(name_of, folders)))

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from pcngd.data.options import DataOptions
 from pcngd.data.source import Encoded, Source
 from pcngd.data.splits import named_splits
 from pcngd.data.table import delimited, libsvm
 from pcngd.data.table.text_file import TextFile
 from pcngd.errors import BadInput
-from pcngd.runs.settings import Settings
 
 HOW = "for Table, DataFolder must be a CSV, TSV or LIBSVM file, or a folder with train.* and test.*"
 
 
-def read(settings: Settings) -> Source:
-    files = {split: TextFile.at(path) for split, path in _paths(Path(settings.DataFolder)).items()}
-    is_libsvm = settings.header_line is None and libsvm.is_libsvm(files["train"])
-    return (libsvm.read if is_libsvm else delimited.read)(files, settings)
+def read(options: DataOptions) -> Source:
+    files = {split: TextFile.at(path) for split, path in _paths(Path(options.DataFolder)).items()}
+    is_libsvm = options.header_line is None and libsvm.is_libsvm(files["train"])
+    return (libsvm.read if is_libsvm else delimited.read)(files, options)
 
 
 def read_new(path: Path, table: dict[str, Any]) -> tuple[Encoded, np.ndarray]:

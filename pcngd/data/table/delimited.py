@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pcngd.data.options import DataOptions
 from pcngd.data.source import Encoded, Examples, Source
 from pcngd.data.table.cells import DATE, NUMBER, TEXT, fold, tidy
 from pcngd.data.table.columns import Column, ColumnReader
@@ -16,13 +17,12 @@ from pcngd.data.table.layout import SEPARATORS, Layout, find_layout
 from pcngd.data.table.text_file import TextFile
 from pcngd.data.wording import class_sizes, some_of
 from pcngd.errors import BadInput, choose, say
-from pcngd.runs.settings import Settings
 
 
-def read(files: dict[str, TextFile], settings: Settings) -> Source:
-    first = find_layout(files["train"], settings.header_line)
-    label, columns, as_written = _chosen_columns(first, settings)
-    owner = _client_column(first, label, settings)
+def read(files: dict[str, TextFile], options: DataOptions) -> Source:
+    first = find_layout(files["train"], options.header_line)
+    label, columns, as_written = _chosen_columns(first, options)
+    owner = _client_column(first, label, options)
     columns = [column for column in columns if owner is None or column.name != owner.name]
     wanted = [*columns, label, *([owner] if owner else [])]
     width = None if first.header_line else len(first.names)
@@ -31,7 +31,7 @@ def read(files: dict[str, TextFile], settings: Settings) -> Source:
     for split, file in files.items():
         layout = first if split == "train" else _layout_like(file, wanted, width)
         likely = mark if layout.separator == first.separator else None
-        reader = ColumnReader(layout, wanted, settings.decimal, likely)
+        reader = ColumnReader(layout, wanted, options.decimal, likely)
         lines[split] = reader.read()
         mark = reader.mark if split == "train" else mark
         say(f"Read {file.path}: {len(lines[split]):,} rows; {_form(layout, reader.mark)}.")
@@ -55,12 +55,11 @@ def read(files: dict[str, TextFile], settings: Settings) -> Source:
     return replace(Source.of_parts(names, examples, sizes, fit), group_names=clients)
 
 
-def _client_column(layout: Layout, label: Column, settings: Settings) -> Column | None:
+def _client_column(layout: Layout, label: Column, options: DataOptions) -> Column | None:
     """That of `--partition column:NAME`. It is no input."""
-    kind, _, wanted = settings.partition.partition(":")
-    if kind != "column":
+    if not options.client_column:
         return None
-    name = _named(wanted, layout.names)
+    name = _named(options.client_column, layout.names)
     if name == label.name:
         raise BadInput(f"--partition names {name!r}, which is the label; name the label's own column with --label.")
     return Column(name, TEXT)
@@ -97,7 +96,7 @@ def _layout_like(file: TextFile, columns: list[Column], width: int | None, optio
     raise BadInput(f"{file.path} has {len(layout.names)} columns, and the training table {width}; give it the same.")
 
 
-def _chosen_columns(layout: Layout, settings: Settings) -> tuple[Column, list[Column], bool]:
+def _chosen_columns(layout: Layout, options: DataOptions) -> tuple[Column, list[Column], bool]:
     """The label, the inputs, and whether labels count as they are written."""
     names = layout.names
     if len(names) < 2:
@@ -105,9 +104,9 @@ def _chosen_columns(layout: Layout, settings: Settings) -> tuple[Column, list[Co
             f"{layout.file.path} has a single column; a table needs inputs and a label, "
             "separated by commas, semicolons, tabs, bars or spaces."
         )
-    dropped, texts = (_listed(wanted, names) for wanted in (settings.drop_columns, settings.text_columns))
+    dropped, texts = (_listed(wanted, names) for wanted in (options.drop_columns, options.text_columns))
     kept = [name for name in names if name not in dropped]
-    label = _named(settings.label, names) if settings.label else names[-1]
+    label = _named(options.label, names) if options.label else names[-1]
     if label in dropped:
         raise BadInput(f"--drop-columns names {label!r}, which is the label; keep it, or name another with --label.")
     columns = [Column(name, TEXT if name in texts else None) for name in kept if name != label]

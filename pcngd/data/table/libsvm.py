@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from pcngd.config.options import spelling
 from pcngd.data.limits import MOST_COLUMNS, check_classes
+from pcngd.data.options import TABLE_OPTIONS, DataOptions
 from pcngd.data.source import Encoded, Examples, Source
 from pcngd.data.table.cells import LARGEST_NUMBER
 from pcngd.data.table.features import FARTHEST
 from pcngd.data.table.text_file import TextFile
 from pcngd.data.wording import class_sizes
 from pcngd.errors import BadInput, say
-from pcngd.runs.settings import TABLE_OPTIONS, Settings, spelling
 
 _LINE = re.compile(r"[^\s:;]+(\s+(qid|\d+):[^\s:;]+)*")
 LINES_AT_ONCE = 10_000
@@ -26,15 +27,15 @@ def is_libsvm(file: TextFile) -> bool:
     return bool(has_pairs) and 2 * len(matches) >= len(lines)
 
 
-def read(files: dict[str, TextFile], settings: Settings) -> Source:
+def read(files: dict[str, TextFile], options: DataOptions) -> Source:
     from scipy.sparse import vstack
 
     for name in TABLE_OPTIONS:
-        if getattr(settings, name) is not None:
+        if getattr(options, name) is not None:
             raise BadInput(
                 f"{files['train'].path} is a LIBSVM file, which has no use for {spelling(name)}; leave it out."
             )
-    if settings.partition.startswith("column"):
+    if options.client_column:
         raise BadInput(f"{files['train'].path} is a LIBSVM file, which names no clients; choose another --partition.")
     matrices, written, sizes = [], [], {}
     for split, file in files.items():

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from pcngd.report.figures.canvas import Look, class_label
-from pcngd.report.labels import place_among_its_kind
 from pcngd.report.problems import Problem
 
 # Okabe and Ito's colours, which colour-blind readers tell apart, with a violet in place of their yellow.
@@ -24,12 +23,11 @@ class ClassGroup:
 
 
 def method_looks(problem: Problem) -> list[Look]:
-    return looks_of([method.algorithm for method in problem.methods])
+    return looks_of([method.config["rule_order"] for method in problem.methods])
 
 
-def looks_of(algorithms: Sequence[str]) -> list[Look]:
+def looks_of(places: Sequence[int]) -> list[Look]:
     """A rule keeps its colour from one problem to the next, unless another method would share it."""
-    places = list(map(place_among_its_kind, algorithms))
     if len(set(places)) < len(places):
         places = list(range(len(places)))
     return list(map(nth_look, places))

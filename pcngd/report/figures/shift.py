@@ -24,7 +24,7 @@ def against_shift(study: ShiftStudy, worst: bool = False) -> Figure | None:
     if not measured or (worst and all(len(split.test_domains) == 1 for split, _ in measured)):
         return None
     methods, rows = study.methods, _rows(measured)
-    plain = looks_of([name.partition(",")[0] for name in methods])
+    plain = looks_of(range(len(methods)))
     looks = [look | {"marker": MARKERS[place % len(MARKERS)], "markersize": 4} for place, look in enumerate(plain)]
     note = (
         "Marks: a split, with each method at its best setting; mean over replicas. Lines join the means of the marks "

@@ -1,0 +1,12 @@
+from pcngd.algorithms.federated import Clients, FedAvg
+from pcngd.config.checks import not_negative
+from pcngd.config.options import option
+
+
+class FedProx(FedAvg):
+    """FedAvg, with (μ/2)·‖y − x‖² added to each client's loss. Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith, 2020."""
+
+    prox_mu: float = option(0.01, "FedProx: μ, the pull towards the common model", not_negative, tuned=True)
+
+    def correct(self, clients: Clients, rate: float) -> None:
+        clients.weights.lerp_(clients.start, rate * self.prox_mu)

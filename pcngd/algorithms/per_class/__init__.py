@@ -1,0 +1,113 @@
+"""Per-class rules: a way to draw batches, and a way from the classes' gradients g_l to the direction of a step.
+
+They are from Francazi, Baity-Jesi and Lucchi, ICML 2023. Their table stands in CodeBlocks.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pcngd.algorithms import Algorithm
+from pcngd.config.checks import integer, one_of, positive, text
+from pcngd.config.options import NETWORK, Options, option
+from pcngd.errors import BadInput
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from pcngd.data.samplers import Sampler
+    from pcngd.gradients.batch import BatchGradients
+    from pcngd.gradients.gradient import Gradient
+    from pcngd.gradients.weighting import GroupStatistics, Weighting
+
+
+def mean(groups: GroupStatistics) -> Tensor:
+    """d = Σ g_l / b, for a batch of b examples."""
+    return groups.norms.new_ones(len(groups.norms)) / groups.sizes.sum()
+
+
+def unit_norm(groups: GroupStatistics) -> Tensor:
+    """d = Σ g_l / ‖g_l‖"""
+    from pcngd.gradients.weighting import unit_length
+
+    return unit_length(groups.norms)
+
+
+def bisection(groups: GroupStatistics) -> Tensor:
+    """The direction of `unit_norm`, at the length of `mean`'s."""
+    normalised, plain = unit_norm(groups), mean(groups)
+    own, wanted = ((weights @ groups.gram @ weights).clamp(min=0).sqrt() for weights in (normalised, plain))
+    return normalised * (wanted / own).nan_to_num(posinf=0)
+
+
+class PerClassOptions(Options):
+    first_rule: str | None = option(None, "begin with this rule, then switch to --algorithm", text)
+    first_steps: int | None = option(None, "the steps of --first-rule", integer(1))
+    first_lr: float | None = option(None, "the learning rate of --first-rule; default: LR", positive, tuned=True)
+    group_by: str = option(
+        "class", "the groups: class, domain or class+domain", one_of(["class", "domain", "class+domain"])
+    )
+    mixup: float | None = option(
+        None, "mix each example with another of its batch, by a share drawn from Beta(X, X)", positive, alone=1.0
+    )
+    sam: float | None = option(
+        None, "SAM: take the direction again at this distance uphill along it", positive, alone=0.05
+    )
+    compile: bool = option(False, "compile the network's training pass", named_in=NETWORK)
+
+    def check(self, others: Mapping[str, Any]) -> None:
+        if (self.first_rule is None) != (self.first_steps is None) or (self.first_lr and not self.first_rule):
+            raise BadInput("a switch of rules needs both --first-rule and --first-steps.")
+
+
+@dataclass(frozen=True)
+class RuleRun:
+    """What a rule may know of its run. On a client, that is of the client's own examples."""
+
+    model: nn.Module
+    parameters: list[Tensor]  # the trainable ones, in the order of a flat gradient
+    counts: Tensor  # each class's training examples
+    step: Callable[[], int]  # the steps completed
+    whole_set: Callable[[], Any]  # every class's gradient on all its examples, without dropout: a `GradientMatrix`
+
+
+class Rule(Algorithm):
+    """x ← x − η·Σ_l w_l·g_l. Give it `batches` and `weights`, or subclass it and write `direction`."""
+
+    kind, family = "classes", PerClassOptions
+    run: RuleRun
+    batches: Sampler
+    gradient_copies = 0  # of all classes' gradients that it holds at once; a run that they do not fit is refused
+
+    def __init__(self, batches: Sampler | None = None, weights: Weighting | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        vars(self).update({name: given for name, given in [("batches", batches), ("weights", weights)] if given})
+
+    def weights(self, groups: GroupStatistics) -> Any:
+        """One for each class in the batch, from `groups.numbers`, `.sizes`, `.norms` and `.gram`."""
+        raise NotImplementedError
+
+    def direction(self, gradients: BatchGradients) -> Gradient | Tensor:
+        """By parameter, or as one flat vector."""
+        if self.weights is mean:  # an ordinary backward pass
+            return gradients.total(1 / gradients.size)
+        if self.weights is unit_norm:  # a few classes at a time, if need be
+            return gradients.normalised_sum()
+        return gradients.weighted_sum(self.weights)
+
+    def is_just(self, weights: Weighting) -> bool:
+        """Whether its step is these weights and nothing else, which a fast path must ask."""
+        return type(self).direction is Rule.direction and self.weights == weights
+
+    def cancels_class_weights(self) -> bool:
+        return self.is_just(unit_norm)
+
+    def can_approximate(self) -> bool:
+        """Whether --batch-norm approximate can serve it, which gives norms and one weighted sum."""
+        return type(self).direction is Rule.direction and self.weights is not mean
+
+    def whole_set_passes(self, steps: int) -> int:
+        """How often it passes over all examples in so many steps, besides its batches."""
+        return 0

@@ -1,0 +1,64 @@
+"""The options that say which network a run trains, and where it starts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pcngd.config import checks
+from pcngd.config.checks import integer, is_pretrained, not_negative, number, one_of, zero_if_negative
+from pcngd.config.options import NETWORK, Only, Options, option
+
+ON_TIMM = Only("an Architecture timm:NAME", lambda run: is_pretrained(run["Architecture"]))
+SECOND_STAGE = Only("a run with --init-from", lambda run: run["init_from"])
+
+
+def _takes(name: str, purpose: str) -> Only:
+    return Only(purpose, lambda run: name not in run["network_ignores"])
+
+
+def _has_group_norm(run: Mapping[str, Any]) -> bool:
+    has_batch_norm = run["norm"] == "batch" and "norm" not in run["network_ignores"]
+    return "GF" not in run["network_ignores"] and not has_batch_norm
+
+
+class NetworkOptions(Options):
+    Architecture: str = option(
+        "CNN", "a name in CodeBlocks.NETS, MLP:200x200, torchvision:NAME or timm:NAME", named_in=None
+    )
+    GF: int = option(
+        0,
+        "channels in each GroupNorm group; 0 or less: none",
+        zero_if_negative(integer(-(2**31))),
+        named_in=None,
+        only=Only("networks with GroupNorm layers", _has_group_norm),
+    )
+    DP: float = option(
+        0,
+        "dropout probability; 0 or less: none",
+        zero_if_negative(number(lambda value: value < 1, "below 1")),
+        named_in=None,
+        only=_takes("DP", "networks with Dropout layers"),
+    )
+    norm: str = option(
+        "group",
+        "group (as GF says) or batch",
+        one_of(["group", "batch"]),
+        named_in=NETWORK,
+        only=_takes("norm", "VGG16, ResNet18 and ResNet32"),
+    )
+    freeze: bool = option(False, "timm: train the last layer alone", named_in=NETWORK, only=ON_TIMM)
+    head_width: int | None = option(
+        None, "timm: a hidden layer this wide before the last", integer(1, 2**16), named_in=NETWORK, only=ON_TIMM
+    )
+    init_from: str | None = option(
+        None,
+        "start from the final weights of this run, or of the same replica of the one setting below it",
+        checks.place,
+    )
+    retrain_head: bool = option(False, "cRT: train a new last layer, and nothing else", only=SECOND_STAGE)
+    tau_norm: float | None = option(
+        None,
+        "τ-normalisation: divide each class's last-layer weights by their norm to this power, and drop the bias",
+        not_negative,
+        only=SECOND_STAGE,
+        tuned=True,
+    )

@@ -1,0 +1,39 @@
+"""The command-line parser that all commands share."""
+
+import argparse
+import re
+from typing import Any, NoReturn
+
+from pcngd.config.options import Option, spelling
+from pcngd.errors import BadInput
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses with one message, and no page of usage."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"allow_abbrev": False, **options})
+        # So that an LR of -1e-3 is refused as a number, not as an unknown option.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf$|nan$)", re.IGNORECASE)
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}. See --help.")
+
+
+def add_option(parser: Any, name: str, option: Option, *other_names: str) -> None:
+    """It is None unless it is given."""
+    flags, help = map(spelling, (name, *other_names)), described(option).replace("%", "%%")
+    if name[0].isupper():
+        parser.add_argument(name, help=option.help)
+    elif option.alone is True:
+        parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=help)
+    else:
+        parser.add_argument(*flags, metavar="X", help=help, nargs="?" if option.alone else None, const=option.alone)
+
+
+def described(option: Option) -> str:
+    return (
+        option.help
+        if option.default in (None, "") or option.alone is True
+        else f"{option.help} (default: {option.default})"
+    )

@@ -1,1 +1,0 @@
-"""Data split over domains."""

@@ -1,0 +1,1 @@
+"""What the runner does with any network. The networks themselves stand in CodeBlocks.py."""

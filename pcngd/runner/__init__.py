@@ -1,0 +1,1 @@
+"""A run's life: checking its settings, opening its folder, resuming, measuring when due, saving and showing."""

@@ -1,1 +1,0 @@
-"""Settings, seed, run folder, checkpoints and dashboards."""

@@ -1,0 +1,141 @@
+"""One step of a domain algorithm: draw an equal batch from each training domain, and descend its objective."""
+
+from copy import deepcopy
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pcngd import seeds
+from pcngd.algorithms.domain import DomainBatch, DomainRun, Objective
+from pcngd.data.loaders import Batches, whole_batch
+from pcngd.data.samplers import Sampler, whole_set
+from pcngd.errors import BadInput, notice
+from pcngd.gradients.gradient import Gradient, gradient_of
+from pcngd.gradients.microbatches import share_of
+from pcngd.gradients.precision import upcast
+from pcngd.training.domain_groups import Regrouped, training_domains
+from pcngd.training.optimiser import Optimiser
+from pcngd.training.trainer import Job, Trainer
+
+
+def _equal_shares(counts: np.ndarray, batch_size: int, rng: object) -> np.ndarray:
+    """An epoch is one pass over the largest domain."""
+    share = batch_size // len(counts)
+    return np.full((ceil(counts.max() / share), len(counts)), share)
+
+
+class DomainTrainer(Trainer[DomainBatch]):
+    """Under torchrun, each process runs the network on its share of the batch, and all evaluate the whole objective."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.refuse_to_split_coupled_examples()
+        self.grouped = Regrouped(self.splits["train"], training_domains(job.data))
+        self.takes_whole_set: bool = job.family.whole_set
+        self.objective: Objective = deepcopy(job.algorithms["algorithm"])
+        self.algorithms["algorithm"] = self.objective
+        self._check()
+        sampler = whole_set if self.takes_whole_set else Sampler("equal_shares", _equal_shares)
+        self.batches = Batches(self.grouped, sampler, self.options.BS, self.seed)
+        self.steps_per_epoch = self.batches.steps
+        self.budget = self.options.epochs * self.batches.steps if self.options.steps is None else self.options.steps
+        self.optimiser = Optimiser([*self.parameters, *self._start_objective()], self.options)
+
+    def draw_batch(self) -> DomainBatch:
+        plain = whole_batch(self.grouped) if self.takes_whole_set else self.batches.at(self.step)
+        batch = self.augmented(plain, self.step)
+        inputs, targets = batch.fetch(range(sum(batch.sizes)))
+        return DomainBatch(inputs, targets, batch.sizes)
+
+    def direction(self, batch: DomainBatch) -> Gradient:
+        self.seed_dropout(self.step, self.machine.rank)
+        with torch.enable_grad(), self.machine.autocast():
+            value = self.objective.value(batch, self.step)
+        self.note_finite(value.isfinite())
+        scale = torch.full_like(value, self.objective.scale(self.step))
+        direction = gradient_of(value, self.optimiser.parameters, scale)
+        if self.machine.processes > 1:
+            of_network = direction.flat(self.parameters)
+            self.machine.all_reduce(of_network)
+            direction.update(Gradient.from_flat(of_network, self.parameters))
+        return direction
+
+    def update(self, direction: Gradient) -> None:
+        if self.objective.restarts_optimiser(self.step):
+            self.optimiser.forget()
+        self.optimiser.set_weight_decay(self.options.weight_decay * self.objective.scale(self.step))
+        super().update(direction)
+
+    def examples_seen(self) -> int:
+        return self.batches.examples_seen(self.step)
+
+    def examples_in_budget(self) -> float:
+        return self.batches.examples_seen(self.budget)
+
+    def _start_objective(self) -> list[Tensor]:
+        """Returns the parameters of its own modules."""
+        machine, head = self.machine, self.anatomy.last_linear
+        self.objective.run = DomainRun(
+            logits=lambda inputs: self._of_all_processes(upcast(self.model(self._own_share(inputs))), len(inputs)),
+            logits_and_features=self._logits_and_features,
+            loss=self.method.loss,
+            counts=torch.tensor(self.grouped.counts, dtype=machine.dtype).to(machine.device),
+            feature_width=head.in_features if head else 0,
+            budget=self.budget,
+            seed=self.seed,
+            takes_whole_set=self.takes_whole_set,
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seeds.derived_seed(self.seed, seeds.OBJECTIVE))
+            self.objective.start()
+        modules = nn.ModuleList(value for value in vars(self.objective).values() if isinstance(value, nn.Module))
+        return list(modules.to(machine.device, machine.dtype).parameters())
+
+    def _logits_and_features(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        head, own = self.anatomy.last_linear, self._own_share(inputs)
+        assert head is not None
+        received: list[Any] = []
+        with head.register_forward_pre_hook(lambda _, arguments: received.append(arguments[0])):
+            logits = self.model(own)
+        features = received[-1].reshape(len(own), -1, head.in_features).mean(1)
+        return self._of_all_processes(upcast(logits), len(inputs)), self._of_all_processes(
+            upcast(features), len(inputs)
+        )
+
+    def _own_share(self, inputs: Tensor) -> Tensor:
+        rows = share_of(len(inputs), self.machine.rank, self.machine.processes)
+        return inputs[rows.start : rows.stop]
+
+    def _of_all_processes(self, own: Tensor, count: int) -> Tensor:
+        """The gradient flows back into this process's rows alone."""
+        if self.machine.processes == 1:
+            return own
+        rows, whole = share_of(count, self.machine.rank, self.machine.processes), own.new_zeros(count, own.shape[1])
+        whole[rows.start : rows.stop] = own.detach()
+        self.machine.all_reduce(whole)
+        return torch.cat([whole[: rows.start], own, whole[rows.stop :]])
+
+    def _check(self) -> None:
+        objective, domains, head = self.objective, len(self.grouped.counts), self.anatomy.last_linear
+        before_head = set(self.parameters) - set(head.parameters() if head else ())
+        if objective.adapts_features and (head is None or (not before_head and domains > 1)):
+            is_frozen = self.splits["train"].examples.are_features
+            fix = "add --head-width 256" if is_frozen else "use a network with a hidden layer, as MLP:256"
+            raise BadInput(
+                f"{objective.name} adapts the inputs of a last linear layer, and {self.network_name} trains none; "
+                f"{fix}."
+            )
+        if not self.takes_whole_set:
+            size, fewest = self.options.BS, max(objective.fewest_examples, ceil(self.machine.processes / domains))
+            if size // domains < fewest:
+                raise BadInput(
+                    f"BS={size} is over all {domains} training domains, and {objective.name} needs {fewest} "
+                    f"from each; use BS={fewest * domains} or more."
+                )
+            if size % domains:
+                notice(f"each of {domains} domains gives {size // domains}, so a batch holds {size - size % domains}.")
+        if domains == 1 and objective.with_one_domain:
+            notice(f"with one training domain, {objective.name} {objective.with_one_domain}.")

@@ -1,0 +1,107 @@
+"""Trains the clients one after the other, in the network itself. It serves any network and any local rule."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from pcngd.algorithms.federated import Clients, Federated
+from pcngd.algorithms.per_class import Rule
+from pcngd.data.loaders import batch_of
+from pcngd.gradients.batch import BatchGradients
+from pcngd.gradients.gradient import Gradient
+from pcngd.gradients.matrix import GradientMatrix
+from pcngd.gradients.weighting import GroupGradients, unit_length
+from pcngd.training.clients.batches import PADDING
+from pcngd.training.clients.population import Population
+from pcngd.training.clients.weights import Flat, changing_buffers
+from pcngd.training.clients.work import Results, RoundConfig, Task
+from pcngd.training.optimiser import within_range
+from pcngd.training.trainer import Trainer
+
+
+class KeptGradients(BatchGradients):
+    """FedPCN sends the classes' gradients, so the local rule's step is made of those, in the same pass."""
+
+    kept: GradientMatrix | None = None
+
+    def matrix(self) -> GradientMatrix:
+        self.kept = self.kept or super().matrix()
+        return self.kept
+
+    def total(self, weight: float) -> Gradient:
+        return self.matrix().weighted_sum(torch.full_like(self.matrix().norms, weight))
+
+    def normalised_sum(self) -> Gradient:
+        return self.matrix().weighted_sum(unit_length(self.matrix().norms))
+
+    def at_once(self) -> GroupGradients:
+        return GradientMatrix(self.matrix().rows[self.batch.numbers], self.parameters)
+
+
+class Sequential:
+    """Each client gets a fresh copy of the local rule for each round."""
+
+    def __init__(self, trainer: Trainer[Any], algorithm: Federated, rule: Rule, population: Population) -> None:
+        self.trainer, self.algorithm, self.rule, self.population = trainer, algorithm, rule, population
+        self.train_split, anatomy = trainer.splits["train"], trainer.anatomy
+        rows = None if anatomy.couples_examples or anatomy.has_dropout else trainer.method.max_rows
+        self.method = replace(trainer.method, max_rows=rows, rank=0, processes=1)
+        self.weights = Flat(trainer.parameters, trainer.parameters[0])
+        self.buffers = Flat(changing_buffers(trainer.model, floating=True), trainer.parameters[0])
+        self.counters = changing_buffers(trainer.model, floating=False)
+        self.decay = within_range(trainer.options.weight_decay, trainer.machine.dtype)
+
+    def train(self, tasks: Sequence[Task], config: RoundConfig) -> Iterator[Results]:
+        """Leaves the network as it was."""
+        changing = [*self.trainer.parameters, *self.buffers.tensors, *self.counters]
+        before = [tensor.detach().clone() for tensor in changing]
+        for task in tasks:
+            self.weights.write(config.start)
+            results = self._train(task, config)
+            with torch.no_grad():
+                torch._foreach_copy_(changing, before)
+            yield results
+
+    def _train(self, task: Task, config: RoundConfig) -> Results:
+        trainer, by_class, share = (
+            self.trainer,
+            self.algorithm.sends_class_gradients,
+            self.population.shares[task.client],
+        )
+        counts = torch.from_numpy(self.population.counts[task.client]).to(trainer.machine.device)
+        rule = trainer.started(self.rule, counts, lambda: batch_of(self.train_split, share), self.method)
+        client = config.clients(config.start.clone()[None], [task])
+        sums, iterates = None, torch.zeros_like(config.start) if config.iterate_weights else None
+        for step, rows in enumerate(task.rows):
+            if iterates is not None and config.iterate_weights:
+                iterates.add_(self.weights.read(), alpha=config.iterate_weights[step])
+            key = (config.round, task.client, step)
+            trainer.seed_dropout(*key)
+            batch = trainer.augmented(batch_of(self.train_split, rows[rows != PADDING]), *key)
+            gradients = (KeptGradients if by_class else BatchGradients)(trainer.model, batch, self.method)
+            if by_class:
+                with trainer.machine.autocast():
+                    sums = gradients.matrix().rows if sums is None else sums + gradients.matrix().rows
+            if not by_class or step < len(task.rows) - 1:
+                self._step(trainer.direction_of(rule, gradients), config.rates[step], client)
+        buffers = self.buffers.read()[None]
+        if sums is not None:
+            classes = self.train_split.classes_among(task.rows[task.rows != PADDING])
+            return Results([task.client] * len(classes), classes, sums[classes], buffers, None)
+        client.weights[0] = self.weights.read()
+        iterates = None if iterates is None else iterates[None]
+        changes = config.state_changes(self.algorithm, client, [task])
+        return Results([task.client], None, config.start - client.weights, buffers, iterates, changes)
+
+    @torch.no_grad()
+    def _step(self, direction: Gradient, rate: float, client: Clients) -> None:
+        parts = list(direction.values())
+        if self.decay:
+            parts = list(torch._foreach_add(parts, list(direction), alpha=self.decay))
+        if self.algorithm.corrects():
+            client.weights[0] = self.weights.read()
+            self.algorithm.correct(client, rate)
+            self.weights.write(client.weights[0])
+        torch._foreach_add_(list(direction), parts, alpha=-rate)

@@ -1,0 +1,32 @@
+"""A network's numbers as the flat vectors that travel."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class Flat:
+    def __init__(self, tensors: Sequence[Tensor], like: Tensor) -> None:
+        self.tensors, self.empty = tensors, like.new_zeros(0)
+
+    @torch.no_grad()
+    def read(self) -> Tensor:
+        return torch.cat([self.empty, *(tensor.reshape(-1) for tensor in self.tensors)])
+
+    @torch.no_grad()
+    def write(self, vector: Tensor) -> None:
+        for tensor, part in zip(self.tensors, self.parts(vector), strict=True):
+            tensor.copy_(part)
+
+    def parts(self, vector: Tensor) -> list[Tensor]:
+        """Of the last dimension."""
+        pieces = vector.split([tensor.numel() for tensor in self.tensors], -1) if self.tensors else ()
+        return [piece.view(*vector.shape[:-1], *one.shape) for one, piece in zip(self.tensors, pieces, strict=True)]
+
+
+def changing_buffers(model: nn.Module, floating: bool) -> list[Tensor]:
+    """Such as BatchNorm's statistics (floating) and its counter (not). A layer in evaluation mode keeps its own."""
+    saved = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    buffers = (buffer for module in model.modules() if module.training for buffer in module.buffers(recurse=False))
+    return [buffer for buffer in buffers if id(buffer) in saved and buffer.is_floating_point() == floating]

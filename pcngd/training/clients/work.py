@@ -1,0 +1,52 @@
+"""What a round asks of the clients, and what they come back with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from pcngd.algorithms.federated import Clients, Federated
+from pcngd.training.clients.states import ClientStates
+
+
+@dataclass(frozen=True)
+class Task:
+    client: int
+    rows: np.ndarray  # of the training split, by local step; see `ClientBatches`
+
+
+@dataclass(frozen=True)
+class RoundConfig:
+    """The same for all clients. The lists go by local step."""
+
+    round: int
+    start: Tensor  # the common weights
+    rates: list[float]
+    iterate_weights: list[float] | None  # with --average-iterates
+    states: ClientStates | None = None
+
+    def clients(self, weights: Tensor, tasks: Sequence[Task]) -> Clients:
+        """As an algorithm sees those whose flat weights these are."""
+        if self.states is None:
+            return Clients(weights, self.start)
+        return Clients(weights, self.start, self.states.of([task.client for task in tasks]), self.states.published)
+
+    def state_changes(self, algorithm: Federated, clients: Clients, tasks: Sequence[Task]) -> Tensor | None:
+        if self.states is None:
+            return None
+        totals = self.start.new_tensor([sum(self.rates[: len(task.rows)]) for task in tasks])
+        # A schedule can reach a rate of 0, and steps that moved nothing tell nothing.
+        return algorithm.state_change(clients, totals[:, None]).masked_fill_(totals[:, None] == 0, 0)
+
+
+@dataclass(frozen=True)
+class Results:
+    """Of one client or several. A vector is a client's change of the weights, or its gradient sum for one class."""
+
+    clients: list[int]  # of each vector
+    classes: list[int] | None  # of each vector, where they go by class
+    vectors: Tensor
+    buffers: Tensor  # by client
+    iterates: Tensor | None  # by client: the weighted sum of the weights that it stepped from
+    state_changes: Tensor | None = None  # by client

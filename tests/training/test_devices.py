@@ -1,0 +1,141 @@
+"""Other devices, precisions and numbers of processes give the CPU's result."""
+
+import json
+import shutil
+
+import naive
+import pytest
+import runs
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import CodeBlocks
+import pcngd
+from benchmarks.operations import operations_in_a_step
+from pcngd.gradients.microbatches import plan
+
+
+def trainer_on(device, **params):
+    small = {"seed": 0, "classes": "0,1,2", "imbalance": 4, "majority": 24, "BS": 21, "GF": 8}
+    return runs.trainer_on(device, **small | params)
+
+
+def take_steps(trainer, steps):
+    before = naive.flat(trainer.parameters)
+    for _ in range(steps):
+        trainer.update(trainer.direction(trainer.draw_batch()))
+    return naive.flat(trainer.parameters) - before
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        *({"algorithm": rule} for rule in runs.RULES),
+        {"Architecture": "ResNet18"},
+        {"Architecture": "VGG16", "DP": 0.2},
+        {"augment": True, "momentum": 0.9, "schedule": "cosine", "loss": "focal"},
+        {"engine": "loop"},
+    ],
+    ids=str,
+)
+def test_a_step_never_reads_a_value_back(params):
+    """Tensors on the meta device have no values, and refuse to mix with the CPU's."""
+    assert take_steps(trainer_on("meta", **params), 3 if "algorithm" in params else 1).is_meta
+
+
+def test_backward_never_reads_a_value_back_when_it_is_told_the_number_of_groups():
+    model = CodeBlocks.ResNet18(CodeBlocks.NetSpec("ResNet18", (3, 32, 32), 10, GF=8)).to("meta")
+    inputs, targets = torch.empty(20, 3, 32, 32, device="meta"), torch.empty(20, dtype=torch.long, device="meta")
+    assert pcngd.backward(model, inputs, targets, num_groups=10).norms.shape == (10,)
+    assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("rule", ["SGD", "PCNGD", "PCNSGD+O", "PCNSGD+R"])
+def test_bf16_steps_are_near_the_fp32_ones_and_not_the_same(rule):
+    half, full = (take_steps(trainer_on("cpu", algorithm=rule, precision=kind), 1) for kind in ("bf16", "fp32"))
+    assert half.dtype == torch.float32 and 1e-4 < naive.relative_error(half, full) < 0.1
+
+
+@pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="--compile needs a C++ compiler")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("params", [{}, {"Architecture": "MultiPerceptron", "algorithm": "PCNGD", "classes": None}])
+def test_compiled_steps_equal_uncompiled_ones(params):
+    compiled, eager = (take_steps(trainer_on("cpu", compile=flag, LR=0.01, **params), 3) for flag in (True, False))
+    assert naive.relative_error(compiled, eager) < 1e-4
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.integers(1, 40), st.integers(1, 6))
+def test_processes_split_a_batch_evenly_and_share_few_classes(sizes, max_rows, processes):
+    plans = [plan(tuple(sizes), max_rows, True, rank, processes) for rank in range(processes)]
+    rows = [[row for piece in (*one.together, *one.alone) for row in piece.rows] for one in plans]
+    assert sorted(row for mine in rows for row in mine) == list(range(sum(sizes)))
+    assert max(map(len, rows)) - min(map(len, rows)) <= 1 and len(plans[0].shared) < processes
+
+
+def test_three_processes_give_the_result_of_one_under_every_rule_also_when_resumed(tmp_path):
+    settings = {"classes": "0,1,2,3", "imbalance": 20, "precision": "fp64", "augment": True, "measure_every": 2}
+    cases = [{"algorithm": rule, "BS": 30} for rule in runs.RULES] + [
+        {"algorithm": "PCNSGD", "BS": 2, "classes": "0,1"}
+    ]
+    cases += [{"algorithm": "SGD", "BS": 2}]  # a process without a row
+    calls = [
+        runs.arguments(tmp_path / f"three{number}", steps=steps, seed=seed, **settings | case)
+        for number, case in enumerate(cases)
+        for steps, seed in [(2, 5), (4, None)]
+    ]
+    done = runs.torchrun(tmp_path, 3, runs.WORKER, json.dumps(calls))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Recall at step 4") == len(cases)
+    for number, case in enumerate(cases):
+        one, three = (
+            runs.run(tmp_path / f"one{number}", steps=4, **settings | case),
+            runs.only_run(tmp_path / f"three{number}"),
+        )
+        assert naive.relative_error(runs.weights(three), runs.weights(one)) < 1e-12
+        for key in ("test/loss", "grad/norm", "train/recall"):
+            assert runs.metrics(three)[-1][key] == pytest.approx(runs.metrics(one)[-1][key], rel=1e-9)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rule", runs.RULES)
+@pytest.mark.parametrize("architecture", ["MultiPerceptron", "CNN", "VGG16", "ResNet18"])
+def test_cuda_steps_equal_the_cpus_and_never_wait(architecture, rule):
+    params = {"Architecture": architecture, "algorithm": rule, "precision": "fp64", "LR": 1e-3}
+    gpu, cpu = trainer_on("cuda:0", **params), trainer_on("cpu", **params)
+    assert naive.relative_error(take_steps(gpu, 3).cpu(), take_steps(cpu, 3)) < 1e-8
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        take_steps(gpu, 3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [({}, 1e-4), ({"compile": True}, 1e-3), ({"precision": "bf16"}, 0.05)]
+)
+def test_a_whole_cuda_run_is_near_the_cpus(tmp_path, options, tolerance):
+    settings = {"Architecture": "CNN", "LR": 0.01}
+    runs.run(tmp_path / "gpu", device="cuda", steps=3, **settings, **options)
+    gpu = runs.run(tmp_path / "gpu", device="cuda", steps=6, **settings, **options)
+    assert (
+        naive.relative_error(runs.weights(gpu), runs.weights(runs.run(tmp_path / "cpu", steps=6, **settings)))
+        < tolerance
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("num_groups", [None, 10])
+def test_backward_on_cuda_equals_autograd(num_groups):
+    model = CodeBlocks.ResNet18(CodeBlocks.NetSpec("ResNet18", (3, 32, 32), 10, GF=8)).double().cuda()
+    inputs, targets = torch.randn(30, 3, 32, 32).double().cuda(), torch.randint(10, (30,)).cuda()
+    pcngd.backward(model, inputs, targets, num_groups=num_groups)
+    expected = naive.normalised_sum(naive.group_gradients(model, inputs, targets).values())
+    assert naive.relative_error(naive.flat_grad(model), expected) < 1e-9
+
+
+@pytest.mark.parametrize("architecture", ["ResNet18", "ResNet32"])
+def test_a_normalised_step_launches_at_most_six_times_the_operations_of_a_plain_one(architecture):
+    plain, normalised = (operations_in_a_step(architecture, rule) for rule in ("SGD", "PCNSGD"))
+    assert normalised.count <= 6 * plain.count and normalised.largest_in_fp64 <= 1000
