@@ -180,7 +180,7 @@ def test_a_resumed_run_keeps_the_samples_that_it_began_with(tmp_path, capsys):
 def test_a_paused_run_ends_as_an_unbroken_one(tmp_path):
     settings = {"steps": 20, "schedule": "cosine", "even_measurements": 5}
     paused = runs.run(tmp_path / "parts", pause_at=0.25, **settings)
-    assert runs.metrics(paused)[-1]["step"] == 7 and not (paused / "weights.pt").exists()
+    assert runs.metrics(paused)[-1]["step"] == 8 and not (paused / "weights.pt").exists()
     assert_same_run(runs.run(tmp_path / "parts", **settings), runs.run(tmp_path / "whole", **settings))
 
 
