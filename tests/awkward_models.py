@@ -172,6 +172,37 @@ def with_module_hook(change):
     return model
 
 
+def masked_pairs(m, x):
+    """The mask broadcasts its input, and every size is the batch's."""
+    tokens = x.transpose(0, 1)
+    return m.first(tokens[:, :, None]).masked_fill(x[None, :, :, :1] > tokens[:, :, None], 0).tanh().sum((0, 2))
+
+
+def empty_parts(m, x):
+    h = torch.cat([m.registers.expand(len(x), -1, -1), m.first(x)], 1)
+    h = torch.cat([h[..., :WIDTH].sin(), h[..., WIDTH:]], -1)
+    return h.mean(1) + m.second(h[:, :0]).sum(1) + x[:, 0, :0] @ m.narrow
+
+
+def in_place_on_views(m, x):
+    h = m.first(x)
+    h += m.places
+    out = F.silu(m.second(h), inplace=True)
+    out *= m.scale
+    out -= h
+    return F.dropout(out, 0.2, inplace=True).mean(1)
+
+
+def cells(m, x):
+    return m.gru(x[:, 0], m.plain(x[:, 1], m.lstm(x[:, 2], m.lstm(x[:, 3]))[0]))
+
+
+def mixed_in_place(m, x):
+    h = m.first(x)
+    h[1:] += h[:-1].clone()
+    return F.dropout(h, training=False).relu_().mean(1)
+
+
 def node_hook(m, x):
     h = m.first(x)
     h.tanh().grad_fn.next_functions[0][0].register_hook(
@@ -292,6 +323,19 @@ FAST = {
         lambda: Custom(lambda m, x: m.first(x)[torch.arange(len(x)), x[:, :, 0].argmax(1)]),
         sequences,
     ),
+    "mask that broadcasts": (lambda: Custom(masked_pairs), square_sequences),
+    "weights under a mask": (
+        lambda: Custom(lambda m, x: m.a.masked_fill(x > 0, m.b).tanh(), a=weight(WIDTH), b=weight()),
+        vectors,
+    ),
+    "empty parts": (lambda: Custom(empty_parts, registers=weight(1, 0, WIDTH), narrow=weight(0, WIDTH)), sequences),
+    "in-place on views": (lambda: Custom(in_place_on_views, places=weight(5, WIDTH), scale=weight()), sequences),
+    "recurrent cells": (
+        lambda: Custom(
+            cells, lstm=nn.LSTMCell(WIDTH, WIDTH), gru=nn.GRUCell(WIDTH, WIDTH), plain=nn.GRUCell(WIDTH, WIDTH, False)
+        ),
+        sequences,
+    ),
     "custom function": (lambda: Custom(lambda m, x: m.second(Reversed.apply(m.first(x)))), vectors),
     "custom function on a weight": (lambda: Custom(lambda m, x: x @ Clipped.apply(m.first.weight)), vectors),
     "hook on a computed weight": (lambda: Custom(lambda m, x: x @ with_hook(2 * m.first.weight, torch.tanh)), vectors),
@@ -314,6 +358,8 @@ SLOW = {
     "batch norm without weights": (lambda: around(nn.BatchNorm1d(WIDTH, affine=False)), vectors),
     "batch mean in a forward": (lambda: Custom(lambda m, x: ((h := m.first(x)) - h.mean(0)).tanh()), vectors),
     "neighbours mixed": (lambda: Custom(lambda m, x: (h := m.first(x)) * h.roll(1, 0)), vectors),
+    "neighbours mixed in place": (lambda: Custom(mixed_in_place), sequences),
+    "mixed where the gradient is infinite": (lambda: Custom(lambda m, x: m.first(x).relu().roll(1, 0).sqrt()), vectors),
     "batch reversed and restored": (lambda: Custom(lambda m, x: m.first(x.flip(0)).flip(0)), vectors),
     "batch sorted by its values": (lambda: Custom(reordered), vectors),
     "packed sequences": (lambda: Custom(packed, rnn=nn.GRU(WIDTH, WIDTH)), sequences),

@@ -1,7 +1,7 @@
 """The one backward pass. It computes no weight's gradient, and hands each operation's `grad_output` to its rule."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -14,6 +14,7 @@ from pcngd.gradients.graph import Trace
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers.normalisation import with_statistics_held
 from pcngd.gradients.operation import Edge, Saved
+from pcngd.gradients.precision import rounding
 from pcngd.gradients.terms import Term
 
 Gradients = Sequence[Tensor | None]  # of a node's outputs
@@ -34,9 +35,10 @@ def collect_terms(losses: Tensor, groups: Groups, trace: Trace, keep_graph: bool
         if doubts:  # code that we do not know may write into a gradient that we still hold
             grads = [None if grad is None else grad.to_dense().clone() for grad in grads]
             seen[node] = grads if node in trace.unconfirmed else ()
+        if grads[0] is None:
+            return
         saved = Saved(node, reader)
-        for use in uses.get(node, ()) if grads[0] is not None else ():
-            assert grads[0] is not None
+        for use in uses.get(node, ()):
             terms[use.edge].append(use.term(grads[0].to_dense(), saved, groups))
             if counts[use.edge] == 1:
                 terms[use.edge][0].materialise()
@@ -86,16 +88,17 @@ def _send_back(
 def _confirm(losses: Tensor, groups: Groups, trace: Trace, first: dict[Node, Gradients]) -> None:
     """With each group's loss scaled by a factor of its own, each row's gradient must scale by its example's."""
     agree: dict[Node, list[Tensor]] = defaultdict(list)
+    scaling = Scaling(losses, groups, trace.graph.dtypes())
 
     def compare(factors: Tensor, node: Node, grads: Gradients) -> None:
         for output, stride in trace.strides[node].items():
             before, after = first[node][output] if first[node] else None, grads[output]
             if before is not None and after is not None:
-                agree[node].append(is_scaled(before, after.to_dense(), factors, stride))
+                agree[node].append(scaling.holds(before, after.to_dense(), factors, stride))
             elif before is not after:
                 agree[node].append(losses.new_zeros((), dtype=torch.bool))
 
-    for factors in telling_factors(losses, groups, [grad for grads in first.values() for grad in grads]):
+    for factors in scaling.rounds():
         _send_back(losses, factors, list(first), partial(compare, factors), keep_graph=True)
     if agree:
         verdicts = torch.stack([torch.stack(checks).all() for checks in agree.values()]).tolist()
@@ -104,26 +107,33 @@ def _confirm(losses: Tensor, groups: Groups, trace: Trace, first: dict[Node, Gra
                 trace.block(node, trace.unconfirmed[node])
 
 
-def telling_factors(losses: Tensor, groups: Groups, grads: Gradients) -> Iterator[Tensor]:
-    """Each example's group's factor, in as many rounds as it takes for every two groups to differ in one.
+class Scaling:
+    """The test that examples stay apart. `dtypes` are those in which the backward pass computes."""
 
-    Powers of two add no rounding. 0 exposes code that counts entries, and 1 would hide code that normalises.
-    """
-    has_fp16 = any(grad is not None and grad.dtype == torch.float16 for grad in grads)
-    exponents = [-1, 1] if has_fp16 else [exponent for exponent in range(-8, 9) if exponent]
-    levels = torch.tensor([0, *(sign * 2.0**exponent for sign in (1, -1) for exponent in exponents)])
-    digit = 1
-    while digit < groups.count:
-        yield levels.to(losses)[groups.ids // digit % len(levels)]
-        digit *= len(levels)
+    def __init__(self, losses: Tensor, groups: Groups, dtypes: Collection[torch.dtype]) -> None:
+        self.losses, self.groups, self.has_fp16 = losses, groups, torch.float16 in dtypes
+        if losses.is_cpu and not self.has_fp16:  # a CPU repeats its sums exactly
+            dtypes = [torch.promote_types(dtype, torch.float32) for dtype in dtypes]
+        # A GPU adds in any order, and the least precise step then decides how far two passes differ.
+        self.tolerance = max(1e-12, *(4 * rounding(dtype, losses.device) for dtype in dtypes))
+        # Gradients this small have lost digits to underflow.
+        self.negligible = torch.finfo(torch.float16).tiny if self.has_fp16 else 1e-30
 
+    def rounds(self) -> Iterator[Tensor]:
+        """Each example's group's factor, in as many rounds as it takes for every two groups to differ in one.
 
-def is_scaled(before: Tensor, after: Tensor, factors: Tensor, stride: int) -> Tensor:
-    before, after = (grad.reshape(-1, len(factors), stride) for grad in (before, after))
-    expected = before * factors.to(before.dtype)[:, None]
-    errors, sizes = (values.abs().amax((0, 2)) for values in (after - expected, expected))
-    # A CPU repeats its sums exactly. A GPU adds in any order, and fp16 underflows.
-    is_exact = before.is_cpu and before.dtype == torch.bfloat16
-    limits = torch.finfo(torch.float32 if is_exact else before.dtype)
-    # After an overflow the direction is NaN on any path.
-    return (errors <= 4 * limits.eps * sizes + limits.tiny).all() | ~before.isfinite().all()
+        Powers of two add no rounding. 0 exposes code that counts entries, and 1 would hide code that normalises.
+        """
+        exponents = [-1, 1] if self.has_fp16 else [exponent for exponent in range(-8, 9) if exponent]
+        powers = [sign * 2.0**exponent for sign in (1, -1) for exponent in exponents]
+        levels, digit = self.losses.new_tensor([0, *powers]), 1
+        while digit < self.groups.count:
+            yield levels[self.groups.ids // digit % len(levels)]
+            digit *= len(levels)
+
+    def holds(self, before: Tensor, after: Tensor, factors: Tensor, stride: int) -> Tensor:
+        before, after = (grad.reshape(-1, len(factors), stride) for grad in (before, after))
+        expected = before * factors.to(before.dtype)[:, None]
+        # What is not finite says nothing: it is either masked further back, or makes the direction NaN on any path.
+        errors, sizes = (values.abs().nan_to_num_(0, 0).amax((0, 2)) for values in (after - expected, expected))
+        return (errors <= self.tolerance * sizes + self.negligible * factors.abs()).all()

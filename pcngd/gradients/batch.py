@@ -142,7 +142,7 @@ class BatchGradients:
         method = self.method
         groups = consecutive_groups(self.batch.sizes[micro.groups.start : micro.groups.stop], self.loss.device)
         inputs, targets = self.batch.fetch(micro.rows)
-        if method.compiled and method.one_pass:
+        if method.compiled and method.one_pass and len(micro.rows) > 1:  # one example has no axis to follow
             done = method.compiled.forward(inputs, targets, method.loss, groups)
         else:
             done = engine.forward(

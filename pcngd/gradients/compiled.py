@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from pcngd.gradients import engine
-from pcngd.gradients.backward_pass import is_scaled, telling_factors
+from pcngd.gradients.backward_pass import Scaling
 from pcngd.gradients.gradient import Loss, trainable
 from pcngd.gradients.graph import Graph, Trace
 from pcngd.gradients.groups import Groups
@@ -25,7 +25,7 @@ from pcngd.gradients.layers.convolution import Geometry, weight_term
 from pcngd.gradients.layers.elementwise import per_example
 from pcngd.gradients.layers.embedding import ids_along, lookups
 from pcngd.gradients.layers.linear import LinearFactors
-from pcngd.gradients.operation import Axis, is_leaf
+from pcngd.gradients.operation import Axis, is_leaf, stem_of
 from pcngd.gradients.parts import direct_parts
 from pcngd.gradients.precision import full_precision, upcast
 from pcngd.gradients.products import Product
@@ -110,13 +110,15 @@ class Compiled:
             stride = trace.strides[get_gradient_edge(call.zero).node].get(0, call.zero.numel() // len(losses))
             if not is_plain or call.arguments.get("scale_grad_by_freq") or stride * len(losses) != call.zero.numel():
                 raise CannotCompile("a layer has a computed or hooked weight, or does not take its examples first")
-        is_mixed = trace.uses or any(not is_leaf(node) for node in trace.blocked)
-        if graph.parameters or is_mixed:
+        has_batch_norm = any(call.arguments.get("training") for call in shifts.calls)
+        if graph.parameters or trace.uses or has_batch_norm or any(not is_leaf(node) for node in trace.blocked):
             raise CannotCompile("it mixes examples, or has weights outside linear, convolutional and norm layers")
-        return shifts.calls, not trace.unconfirmed
+        # The rule for indexing reads the indices, and the next batch has others.
+        return shifts.calls, not trace.unconfirmed and all(stem_of(type(node)) != "Index" for node in graph.nodes)
 
     def _run_shifted(self, inputs: Tensor, zeros: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        with _Shifts(zeros) as shifts:
+        shifts = _Shifts(zeros)  # after a break in the graph, the compiler forgets a name bound by `as`
+        with shifts:
             return self.model(inputs), shifts.received
 
 
@@ -161,10 +163,11 @@ def _compilations() -> int:
 
 def _confirm(losses: Tensor, groups: Groups, zeros: list[Tensor], first: Sequence[Tensor | None]) -> None:
     first = [None if grad is None else grad.clone() for grad in first]
-    for factors in telling_factors(losses, groups, first):
+    scaling = Scaling(losses, groups, {losses.dtype, *(grad.dtype for grad in first if grad is not None)})
+    for factors in scaling.rounds():
         scaled = torch.autograd.grad(losses, zeros, factors, retain_graph=True, allow_unused=True)
         for before, after in zip(first, scaled, strict=True):
-            if before is not None and not is_scaled(before, after, factors, before.numel() // len(losses)):
+            if before is not None and not scaling.holds(before, after, factors, before.numel() // len(losses)):
                 raise CannotCompile("it mixes examples")
 
 
@@ -190,14 +193,13 @@ def _terms(call: Call, inputs: Tensor, grad: Tensor, groups: Groups) -> Iterator
     elif call.function is F.embedding:
         padding, tokens = call.arguments.get("padding_idx"), inputs.flatten()
         ids = ids_along(Axis(0, len(tokens) // examples), tokens.shape, groups)
-        yield weight, lookups(tokens, ids, grad, weight.shape, groups, -1 if padding is None else padding, False)
+        padding = -1 if padding is None else padding % len(weight)
+        yield weight, lookups(tokens, ids, grad, weight.shape, groups, padding, False)
     elif call.function in (F.conv1d, F.conv2d):
         yield weight, _convolution_term(call, inputs, grad, groups)
     else:
-        yield (
-            weight,
-            summed(call.function(upcast(inputs), **call.arguments | {"weight": None, "bias": None}) * grad, weight),
-        )
+        normalised = call.function(upcast(inputs), **call.arguments | {"weight": None, "bias": None})
+        yield weight, summed(normalised * grad, weight)
 
 
 def _convolution_term(call: Call, inputs: Tensor, grad: Tensor, groups: Groups) -> Term:

@@ -13,7 +13,7 @@ from pcngd.gradients.backward_pass import collect_terms, statistics_held
 from pcngd.gradients.gradient import Gradient, Loss, checked_losses, gradient_of
 from pcngd.gradients.graph import BATCH_NORM, Graph, Trace
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.parts import Looped, Part, chunks_of, heavy_shared_parameters, parts_of
+from pcngd.gradients.parts import Looped, OneGroup, Part, chunks_of, heavy_shared_parameters, parts_of
 from pcngd.gradients.precision import full_precision, product_rounding
 from pcngd.gradients.watch import Watch
 
@@ -164,7 +164,8 @@ def forward(
     graph = Graph(checked_losses(losses, len(groups.ids)), parameters)
     done = Pass(logits, losses, groups, [])
     if groups.count == 1 or len(losses) == 1:
-        done.parts = [Looped(parameters, losses, groups, is_linear=False)]
+        with full_precision(losses):
+            done.parts = [OneGroup(parameters, losses, groups)]
     else:
         trace = Trace(graph, watch, len(losses), hold_statistics=approximate)
         if trace.held:
@@ -183,8 +184,7 @@ def _parts(losses: Tensor, groups: Groups, trace: Trace, one_pass: bool) -> tupl
         parts = list(parts_of(terms, trace, groups))
     slow = trace.slow_parameters()
     if slow:
-        is_linear = not (trace.hooked or trace.graph.has_custom_functions)
-        parts.append(Looped(list(slow), losses, groups, is_linear, trace.held))
+        parts.append(Looped(list(slow), losses, trace, groups))
         return parts, Slowdown(next(iter(slow.values())), list(slow)) if one_pass else None
     heavy = heavy_shared_parameters(trace, groups)
     return parts, Slowdown("all examples share a large tensor that is computed from them", heavy) if heavy else None

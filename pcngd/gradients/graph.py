@@ -7,10 +7,10 @@ hook, that is a guess, which the backward pass must confirm.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from math import prod
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -19,7 +19,19 @@ from pcngd.gradients.layers.elementwise import WITHOUT_WEIGHTS
 from pcngd.gradients.layers.embedding import gives_sparse_gradient
 from pcngd.gradients.layers.normalisation import BATCH_NORMS
 from pcngd.gradients.layers.shapes import RESHAPES
-from pcngd.gradients.operation import Edge, Flow, Mixes, Operation, SharedUse, is_leaf, name_of, shape_of, stem_of
+from pcngd.gradients.operation import (
+    NESTED,
+    Edge,
+    Flow,
+    Mixes,
+    Operation,
+    Shapes,
+    SharedUse,
+    is_custom,
+    is_leaf,
+    name_of,
+    stem_of,
+)
 from pcngd.gradients.watch import Watch
 
 BATCH_NORM = "BatchNorm in training mixes the examples"
@@ -49,7 +61,7 @@ class Graph:
                     readers[maker] -= 1
                     if not readers[maker]:
                         self.nodes.append(maker)
-        self.parameters = self._checked_leaves(parameters)
+        self.parameters, self.shapes = self._checked_leaves(parameters), Shapes()
 
     def behind(self, starts: Iterable[Node]) -> set[Node]:
         found = set(starts)
@@ -68,9 +80,8 @@ class Graph:
             sparse -= {maker for node in self.nodes if not gives_sparse_gradient(node) for maker, _ in self.edges[node]}
         return {self.parameters[leaf] for leaf in sparse if leaf in self.parameters}
 
-    @cached_property
-    def has_custom_functions(self) -> bool:
-        return any(hasattr(node, "apply") for node in self.nodes)
+    def dtypes(self) -> set[torch.dtype]:
+        return {output.dtype for node in self.nodes for output in node._input_metadata}
 
     def _checked_leaves(self, parameters: Sequence[Tensor]) -> dict[Node, Tensor]:
         own, leaves = set(parameters), {}
@@ -90,12 +101,15 @@ class Graph:
 
 
 class Trace:
-    """Every node is *by example* (its gradient has a stride), *shared* by the examples, or *blocked*."""
+    """Every node is *by example* (its gradient has a stride), *shared* by the examples, or *blocked*.
+
+    The exception is one that only empty tensors lead to, whose gradient is zero.
+    """
 
     def __init__(self, graph: Graph, watch: Watch, examples: int, hold_statistics: bool = False) -> None:
         self.graph, self.watch, self.examples, self.hold_statistics = graph, watch, examples, hold_statistics
-        self.altered = {node for node in graph.nodes if watch.has_own_hooks(node)}
-        self.hooked = self.altered | watch.hooked
+        self.altered = {node for node in graph.nodes if watch.has_own_hooks(node)}  # no rule holds for these
+        self.hooked = self.altered | watch.hooked  # these too, and those whose output has a hook
         self.hooked.update(leaf for leaf, parameter in graph.parameters.items() if parameter._backward_hooks)
         self.strides: dict[Node, dict[int, int]] = defaultdict(dict)  # by the node's output
         self.guesses: dict[Node, dict[int, int]] = defaultdict(dict)
@@ -104,6 +118,7 @@ class Trace:
         self.blocked: dict[Node, str] = {}  # with the cause
         self.uses: dict[Node, list[SharedUse]] = defaultdict(list)
         self.held: list[Node] = []  # BatchNorms whose statistics count as constants
+        self.unreached: list[Tensor] = []  # parameters that only empty tensors lead to
         self._useful: set[Node] | None = None
         self.strides[graph.root[0]][graph.root[1]] = 1
         for node in graph.nodes:
@@ -119,6 +134,10 @@ class Trace:
 
     def slow_parameters(self) -> dict[Tensor, str]:
         return {tensor: self.blocked[leaf] for leaf, tensor in self.graph.parameters.items() if leaf in self.blocked}
+
+    def is_linear(self, nodes: Iterable[Node]) -> bool:
+        """Whether all their backward passes are torch's own, so that they turn a sum into a sum."""
+        return not any(node in self.hooked or is_custom(node) for node in nodes)
 
     def useful_nodes(self) -> set[Node]:
         """Those that lead to a parameter which is not blocked."""
@@ -136,11 +155,16 @@ class Trace:
             return
         if node in self.guesses:
             self.strides[node] = self.guesses[node] | self.strides[node]
-        if node not in self.strides:
+        if node in self.shared and node in self.strides:
+            self.block(node, f"{name_of(self.shared[node])} mixes the examples")
+        elif node in self.shared:
             for maker, _ in self.graph.edges[node]:
                 self.shared.setdefault(maker, node)
-        elif node in self.shared:
-            self.block(node, f"{name_of(self.shared[node])} mixes the examples")
+        elif node not in self.strides:
+            if not self.is_linear([node]):
+                self.block(node, f"{name_of(node)} or a hook on it lies behind an empty tensor")
+            elif node in self.graph.parameters:
+                self.unreached.append(self.graph.parameters[node])
         elif is_leaf(node):
             self.block(node, self.unconfirmed.get(node, BY_EXAMPLE))
         else:
@@ -149,16 +173,22 @@ class Trace:
             self._follow(node)
 
     def _follow(self, node: Node) -> None:
-        edges, stem = self.graph.edges[node], stem_of(type(node))
+        edges, shapes, stem = self.graph.edges[node], self.graph.shapes, stem_of(type(node))
         rule = None if node in self.altered else rule_for(type(node))
-        keeps_order = stem in RESHAPES or (stem in WITHOUT_WEIGHTS and len(edges) == 1) or node in self.watch.reshapes
+        keeps_order = stem in RESHAPES or (stem in WITHOUT_WEIGHTS and len(edges) == 1) or node in self.watch.in_order
         for output, stride in self.strides[node].items():
             if keeps_order and node not in self.altered:
-                self._pass_on(node, edges[0], stride)
+                for edge in edges:
+                    if edge[0] is not None:
+                        self._pass_on(node, edge, stride)
                 continue
-            op = Operation((node, output), edges, stride, self.examples, self.hooked)
+            op = Operation((node, output), edges, stride, self.examples, shapes, self.hooked)
             for index, edge in enumerate(edges):
                 if edge[0] is None:
+                    continue
+                if 0 in (shape := shapes[edge[0]][edge[1]]):  # an empty tensor has no gradient to follow
+                    if shape is NESTED:
+                        self.block(edge[0], f"{name_of(node)} reads a nested tensor")
                     continue
                 flow = rule(op, index) if rule and op.axis else None
                 if isinstance(flow, Mixes) and stem in BATCH_NORMS and self.hold_statistics:
@@ -174,7 +204,7 @@ class Trace:
         if isinstance(flow, SharedUse):
             self.uses[node].append(flow)
             self.shared.setdefault(maker, node)
-        elif not isinstance(flow, int) or not flow:
+        elif not isinstance(flow, int):
             is_batch_norm = stem_of(type(node)) in BATCH_NORMS
             self.block(maker, BATCH_NORM if is_batch_norm else f"{name_of(node)} mixes the examples")
         elif self.strides[maker].setdefault(output, flow) != flow:
@@ -182,7 +212,7 @@ class Trace:
 
     def _guess(self, op: Operation, edge: Edge) -> None:
         """The examples lie as in the output, or else they come first."""
-        maker, shape = edge[0], shape_of(edge)
+        maker, shape = edge[0], op.shapes[edge[0]][edge[1]]
         cause = f"{name_of(op.node)} mixes or reorders the examples, or takes a weight and has no rule"
         if prod(shape) == prod(op.shape):
             stride = op.stride
@@ -190,7 +220,7 @@ class Trace:
             stride = op.axis.stride(shape)
         else:
             stride = prod(shape) // self.examples if shape and shape[0] % self.examples == 0 else 0
-        if stride and prod(shape):
+        if stride:
             self.guesses[maker].setdefault(edge[1], stride)
             self.unconfirmed[maker] = cause
         else:

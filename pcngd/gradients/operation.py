@@ -21,6 +21,7 @@ from pcngd.gradients.groups import Groups
 from pcngd.gradients.terms import Term
 
 Edge = tuple[Node, int]  # a tensor: the node that made it, and which of its outputs it is
+NESTED = [0]  # stands for the shape of a nested tensor, which has none
 
 
 class Axis(NamedTuple):
@@ -49,6 +50,14 @@ def axis_of(shape: Sequence[int], stride: int, examples: int) -> Axis | None:
             return None
         stride //= shape[dim]
     return None
+
+
+class Shapes(dict[Node, list[list[int]]]):
+    """Of each node's outputs. Autograd lists them all at each request, and a sequence's `unbind` has many."""
+
+    def __missing__(self, node: Node) -> list[list[int]]:
+        self[node] = shapes = [NESTED if one.is_nested_tensor else one.shape for one in node._input_metadata]
+        return shapes
 
 
 class Saved(dict[Any, Any]):
@@ -83,17 +92,18 @@ Flow = int | SharedUse | Mixes | None
 class Operation:
     """A node whose output's gradient has a known stride."""
 
-    __slots__ = ("axis", "edges", "examples", "hooked", "node", "shape", "stride")
+    __slots__ = ("axis", "edges", "examples", "hooked", "node", "shape", "shapes", "stride")
 
     def __init__(
-        self, output: Edge, edges: Sequence[Any], stride: int, examples: int, hooked: Container[Node] = ()
+        self, output: Edge, edges: Sequence[Any], stride: int, examples: int, shapes: Shapes, hooked: Container[Node]
     ) -> None:
-        self.node, self.shape = output[0], shape_of(output)
+        self.node, self.shape, self.shapes = output[0], shapes[output[0]][output[1]], shapes
         self.edges, self.stride, self.examples, self.hooked = edges, stride, examples, hooked
         self.axis: Any = axis_of(self.shape, stride, examples)  # a rule is called only where there is one
 
     def input_shape(self, index: int) -> list[int]:
-        return shape_of(self.edges[index])
+        maker, output = self.edges[index]
+        return self.shapes[maker][output]
 
     def is_complex(self) -> bool:
         return bool(_metadata((self.node, 0)).dtype.is_complex)
@@ -135,12 +145,6 @@ def _metadata(edge: Edge) -> Any:
     return edge[0]._input_metadata[edge[1]]
 
 
-def shape_of(edge: Edge) -> list[int]:
-    """A nested tensor has none, and counts as empty."""
-    metadata = edge[0]._input_metadata[edge[1]]
-    return [0] if metadata.is_nested_tensor else metadata.shape
-
-
 def signed(number: int) -> int:
     """Autograd reports a negative argument as an unsigned number."""
     return number - 2**64 if number >= 2**63 else number
@@ -158,5 +162,11 @@ def is_leaf(node: Node) -> bool:
     return type(node) is torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
+def is_custom(node: Node) -> bool:
+    """Whether it is a user's `autograd.Function`, whose backward pass can be anything."""
+    return hasattr(node, "apply")
+
+
 def name_of(node: Node) -> str:
-    return node.name().removeprefix("torch::autograd::")
+    name = node.name().rpartition("::")[2]
+    return "an in-place operation on a view" if name == "CopySlices" else name

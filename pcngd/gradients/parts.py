@@ -19,7 +19,7 @@ from pcngd.gradients.graph import Trace
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers.embedding import gives_sparse_gradient
 from pcngd.gradients.layers.shapes import RESHAPES, TRANSPOSES
-from pcngd.gradients.operation import Edge, is_leaf, shape_of, stem_of
+from pcngd.gradients.operation import Edge, is_leaf, stem_of
 from pcngd.gradients.precision import squared_norms, upcast
 from pcngd.gradients.terms import PerExample, Squares, Term
 
@@ -27,7 +27,7 @@ from pcngd.gradients.terms import PerExample, Squares, Term
 KEEP_NORMS = {*RESHAPES, *TRANSPOSES, "Select", "Slice"}
 # Group gradients that are found again on demand are made this many numbers at a time, and kept if one go does it.
 CPU_NUMBERS, GPU_NUMBERS = 2**21, 2**26
-# A shared computation counts as slow when, repeated for each group, it is this many times the rest of the graph.
+# A shared computation is slow if it is most of the graph, or if repeated for each group it is this many graphs.
 HEAVY = 8
 
 
@@ -81,6 +81,44 @@ class SideBySide(Part):
 
     def weighted_sum(self, weights: Tensor) -> Gradient:
         return Gradient.from_flat(self.term.weighted_sum(weights), self.parameters)
+
+
+class Unreached(Part):
+    """Parameters that act on empty tensors alone. Autograd gives them zeros."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.parameters = parameters
+
+    def squares(self) -> list[Squares]:
+        return []
+
+    def stack(self, groups: range) -> Gradient:
+        return Gradient()
+
+    def weighted_sum(self, weights: Tensor) -> Gradient:
+        return Gradient((parameter, upcast(torch.zeros_like(parameter))) for parameter in self.parameters)
+
+
+class OneGroup(Part):
+    """All parameters, where all examples are of one group. Only the device may know which."""
+
+    def __init__(self, parameters: Sequence[Tensor], losses: Tensor, groups: Groups) -> None:
+        self.parameters = parameters
+        # The graph is kept, as on the other ways, for a cached weight that the next call uses again.
+        self.gradient = gradient_of(losses, parameters, torch.ones_like(losses), keep_graph=True)
+        self.is_present = torch.arange(groups.count, device=groups.ids.device) == groups.ids[0]
+
+    def squares(self) -> list[Squares]:
+        return [Squares(self.is_present * self.gradient.norm().square())] if self.gradient else []
+
+    def stack(self, groups: range) -> Gradient:
+        is_present = self.is_present[groups.start : groups.stop]
+        return Gradient((p, is_present.view(-1, *[1] * p.ndim) * part) for p, part in self.gradient.items())
+
+    def weighted_sum(self, weights: Tensor) -> Gradient:
+        total = Gradient()
+        total.add(self.gradient, (weights * self.is_present).sum())
+        return total
 
 
 class ThroughAutograd(Part):
@@ -142,7 +180,7 @@ class Derived(ThroughAutograd):
         self.edges: list[Any] = [GradientEdge(*edge) for edge, _ in terms]
         self.terms, self.groups = [term for _, term in terms], groups
         self.parameters = [tensor for leaf, tensor in trace.graph.parameters.items() if leaf in nodes]
-        self.is_linear = not any(node in trace.hooked or hasattr(node, "apply") for node in nodes)
+        self.is_linear = trace.is_linear(nodes)
         self.can_batch = self.is_linear and not any(map(gives_sparse_gradient, nodes))
 
     def _compute(self, groups: range) -> Gradient:
@@ -179,16 +217,9 @@ class Looped(ThroughAutograd):
 
     room = 8
 
-    def __init__(
-        self, parameters: Sequence[Tensor], losses: Tensor, groups: Groups, is_linear: bool, held: Sequence[Node] = ()
-    ) -> None:
-        self.parameters, self.losses, self.groups, self.is_linear, self.held = (
-            parameters,
-            losses,
-            groups,
-            is_linear,
-            held,
-        )
+    def __init__(self, parameters: Sequence[Tensor], losses: Tensor, trace: Trace, groups: Groups) -> None:
+        self.parameters, self.losses, self.groups = parameters, losses, groups
+        self.is_linear, self.held = trace.is_linear(trace.graph.nodes), trace.held
 
     def _compute(self, groups: range) -> Gradient:
         with statistics_held(self.held):
@@ -216,6 +247,8 @@ def parts_of(terms: dict[Edge, list[Term]], trace: Trace, groups: Groups) -> Ite
         else:
             direct[graph.parameters[edge[0]]] = terms[edge][0]
     yield from direct_parts(direct, groups)
+    if trace.unreached:
+        yield Unreached(trace.unreached)
     for kind, edges in indirect.items():
         if edges:
             nodes = set().union(*(behind[edge] for edge in edges))
@@ -233,8 +266,12 @@ def heavy_shared_parameters(trace: Trace, groups: Groups) -> list[Tensor]:
     """Those behind a shared computation that is too large to repeat for each group unnoticed."""
     useful = trace.useful_nodes()
     computed = [n for n in trace.shared if n in useful and not is_leaf(n) and stem_of(type(n)) not in KEEP_NORMS]
-    repeated = groups.count * sum(prod(shape_of((node, 0))) for node in computed)
-    if repeated <= CPU_NUMBERS or repeated <= HEAVY * sum(prod(shape_of((node, 0))) for node in trace.graph.nodes):
+
+    def size(nodes: Sequence[Node]) -> int:
+        return sum(prod(trace.graph.shapes[node][0]) for node in nodes)
+
+    repeated = groups.count * size(computed)
+    if repeated <= CPU_NUMBERS or repeated <= min(HEAVY, groups.count / 2) * size(trace.graph.nodes):
         return []
     behind = trace.graph.behind(computed) & useful
     return [parameter for leaf, parameter in trace.graph.parameters.items() if leaf in behind]

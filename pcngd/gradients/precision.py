@@ -8,6 +8,7 @@ from torch import Tensor
 
 # A CPU adds squares one after another, which keeps six digits of fp32 up to about this many.
 SHORT_SUM = 2**14
+TF32_EPS = 2**-10
 
 
 def upcast(tensor: Tensor) -> Tensor:
@@ -27,10 +28,15 @@ def squared_norms(stack: Tensor) -> Tensor:
 
 
 def product_rounding(like: Tensor) -> float:
-    """The relative error of an entry as a matrix product reads it. TF32 keeps 10 bits."""
+    """The relative error of an entry as a matrix product reads it."""
     if like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return 2**-10
+        return TF32_EPS
     return torch.finfo(like.dtype).eps
+
+
+def rounding(dtype: torch.dtype, device: torch.device) -> float:
+    """The relative error of a network's arithmetic. By default, cuDNN does fp32 in TF32."""
+    return TF32_EPS if dtype == torch.float32 and device.type == "cuda" else torch.finfo(dtype).eps
 
 
 @contextmanager

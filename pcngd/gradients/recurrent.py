@@ -39,6 +39,24 @@ CELLS: dict[Callable[..., object], Cell] = {
     torch.rnn_tanh: partial(plain_cell, torch.tanh),
     torch.rnn_relu: partial(plain_cell, torch.relu),
 }
+# On a GPU, `nn.LSTMCell` and `nn.GRUCell` hide their biases in the same way.
+STEPS = (torch.lstm_cell, torch.gru_cell)
+
+
+def one_step(
+    inputs: Tensor,
+    state: Tensor | Sequence[Tensor],
+    input_weight: Tensor,
+    hidden_weight: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> Tensor | State:
+    """Takes the arguments of `torch.lstm_cell` or `torch.gru_cell`, and returns what they return."""
+    from_input = F.linear(inputs, input_weight, input_bias)
+    if isinstance(state, Tensor):
+        return gru_cell(from_input, (state,), hidden_weight.t(), hidden_bias)[0]
+    from_input = from_input if hidden_bias is None else from_input + hidden_bias
+    return lstm_cell(from_input, tuple(state), hidden_weight.t(), None)
 
 
 def unrolled(

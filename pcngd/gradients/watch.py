@@ -8,35 +8,46 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from pcngd.gradients.recurrent import CELLS, unrolled
+from pcngd.gradients.recurrent import CELLS, STEPS, one_step, unrolled
 
 GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[attr-defined,union-attr]
 # In channels-last, these end with an `as_strided` that moves nothing.
 POOLS = (F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
-WATCHED = {Tensor.register_hook, GRAD_FN, *POOLS, *CELLS}
+# These act on single entries, and may do so in place. On a view, the graph then shows a nameless `CopySlices`.
+IN_PLACE = {
+    *(F.dropout, F.elu, F.hardsigmoid, F.hardswish, F.hardtanh, F.leaky_relu, F.mish, F.relu, F.relu6, F.selu, F.silu),
+    *(torch.relu_, Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_, Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_),
+}
+WATCHED = {Tensor.register_hook, GRAD_FN, *POOLS, *CELLS, *STEPS, *IN_PLACE}
 
 
 class Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.hooked: set[Node] = set()  # the makers of tensors that were given a hook
-        self.reshapes: set[Node] = set()
+        self.in_order: set[Node] = set()  # nodes that leave each entry in its place, though their names do not say so
         self.saw_nodes = False  # the model had a node in hand, and could have hooked any
+        torch.clear_autocast_cache()  # its casts of the weights would be nodes from before the watch
         self.first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func not in WATCHED:
+        if func not in WATCHED or not args:
             return func(*args, **(kwargs or {}))
-        if func in CELLS and not kwargs and isinstance(args[3], bool) and not _is_checkpointed():
+        if func in IN_PLACE:
+            return self._entry_by_entry(func, args, kwargs or {})
+        if func in CELLS and not kwargs and isinstance(args[3], bool) and _may_unroll(args):
             return unrolled(CELLS[func], *args)
+        if func in STEPS and not kwargs and _may_unroll(args):
+            return one_step(*args)
         output = func(*args, **(kwargs or {}))
         if func is Tensor.register_hook and args[0].grad_fn is not None:
             self.hooked.add(args[0].grad_fn)
         elif func in POOLS and type(output.grad_fn).__name__ == "AsStridedBackward1":
-            self.reshapes.add(output.grad_fn)
+            self.in_order.add(output.grad_fn)
         elif func == GRAD_FN:
             self.saw_nodes = True
         return output
@@ -46,6 +57,28 @@ class Watch(TorchFunctionMode):
         if node._sequence_nr() < self.first_node:  # type: ignore[attr-defined]  # made before the watch began
             return True
         return self.saw_nodes and any(map(_has_company, (node.register_hook, node.register_prehook)))
+
+    def _entry_by_entry(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A linear layer's output over a sequence is a view of a whole tensor, so `x += table` comes here."""
+        target, base = args[0], args[0]._base
+        if base is None or "other" in kwargs or not _is_all_of(target, base) or _is_checkpointed():
+            return func(*args, **kwargs)
+        before = base.grad_fn
+        # Broadcasting gets a node of its own, for which there is a rule.
+        output = func(target, *(_expanded(value, target) for value in args[1:]), **kwargs)
+        if base.grad_fn is not before and type(target.grad_fn).__name__ == "AsStridedBackward0":
+            self.in_order.update((base.grad_fn, target.grad_fn))
+        return output
+
+
+def _is_all_of(view: Tensor, base: Tensor) -> bool:
+    is_plain = view.layout == torch.strided and not view.is_nested and view.dtype == base.dtype
+    is_whole = is_plain and (view.storage_offset(), view.numel()) == (base.storage_offset(), base.numel())
+    return is_whole and view.is_contiguous() and base.is_contiguous()
+
+
+def _expanded(value: Any, like: Tensor) -> Any:
+    return value.to(like.device).expand_as(like) if isinstance(value, Tensor) and value.requires_grad else value
 
 
 def _has_company(register: Callable[[Any], Any]) -> bool:
@@ -57,3 +90,8 @@ def _has_company(register: Callable[[Any], Any]) -> bool:
 def _is_checkpointed() -> bool:
     """The backward pass would then run the layer again, unwatched, and expect the same operations."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+
+
+def _may_unroll(args: tuple[Any, ...]) -> bool:
+    needs_gradient = any(isinstance(value, Tensor) and value.requires_grad for value in tree_leaves(args))
+    return needs_gradient and torch.is_grad_enabled() and not _is_checkpointed()

@@ -1,5 +1,7 @@
 """The engine against plain autograd."""
 
+import gc
+import weakref
 from copy import deepcopy
 from dataclasses import replace
 
@@ -14,7 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pcngd
-from pcngd.gradients import engine, parts, products
+from pcngd.gradients import backward_pass, engine, parts, products
 from pcngd.gradients.gradient import cross_entropy
 from pcngd.gradients.groups import Groups, groups_on_host
 from pcngd.gradients.layers import convolution
@@ -296,3 +298,67 @@ def test_mixing_between_any_two_of_many_groups_is_found(count):
         model = zoo.Custom(lambda m, x, order=order: m.first(x)[order]).double()
         inputs, targets = zoo.vectors(count).double(), torch.arange(count) % zoo.CLASSES
         assert one_pass(model, inputs, targets, "host", groups=torch.arange(count)).slowdown
+
+
+# Only these hide something from the rules.
+NEED_CONFIRMING = {"custom function", "hook on a hidden output", "full backward hook"}
+
+
+@pytest.mark.parametrize("name", zoo.FAST)
+def test_known_operations_take_no_second_pass_and_leave_no_graph(name, monkeypatch):
+    build, draw = zoo.FAST[name]
+    model, inputs, passes, graphs = build(), draw(len(TARGETS)), [], []
+    model(inputs)  # the first checkpoint imports much, and leaves garbage
+    send_back = backward_pass._send_back
+    monkeypatch.setattr(backward_pass, "_send_back", lambda *a, **k: passes.append(send_back(*a, **k)))
+
+    def loss(logits, targets):
+        losses = cross_entropy(logits, targets)
+        graphs.extend(map(weakref.ref, (logits, losses)))
+        return losses
+
+    gc.disable()
+    try:
+        pcngd.backward(model, inputs, TARGETS, loss)
+        assert [graph() for graph in graphs] == [None, None]
+    finally:
+        gc.enable()
+    assert len(passes) == 1 + (name in NEED_CONFIRMING)
+
+
+def test_a_parameter_that_acts_on_empty_tensors_gets_zeros():
+    build, draw = zoo.FAST["empty parts"]
+    pcngd.backward(model := build(), draw(len(TARGETS)), TARGETS)
+    assert model.registers.grad.shape == model.registers.shape and not model.second.weight.grad.any()
+
+
+def test_one_example_takes_one_pass_however_many_groups_the_device_holds():
+    model, inputs = in_fp64(zoo.around(nn.Tanh()), zoo.vectors(1))
+    expected, passes = naive.summed_gradient(model, inputs, TARGETS[1:2]), []
+    model.head.bias.register_hook(passes.append)
+    done = engine.forward(model, inputs, TARGETS[1:2], cross_entropy, Groups(TARGETS[1:2], 50), naive.trainable(model))
+    torch.testing.assert_close(done.gram(), torch.eye(50)[3].diag() * expected.square().sum().view(1))
+    assert done.norms.nonzero().tolist() == [[3]]
+    assert naive.relative_error(direction_of(done, model), expected / expected.norm()) < 1e-11
+    assert len(passes) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounding_further_up_does_not_make_a_custom_function_look_like_mixing(dtype):
+    model = zoo.Custom(lambda m, x: m.second(zoo.Reversed.apply(m.first(x).float())).tanh() / 20)
+    with torch.autocast("cpu", dtype):
+        assert not one_pass(model, zoo.vectors(len(TARGETS)), TARGETS, "host").slowdown
+
+
+def test_an_earlier_pass_under_the_same_autocast_leaves_the_weights_on_the_fast_way():
+    model, inputs = zoo.around(nn.Tanh()), zoo.vectors(len(TARGETS))
+    with torch.autocast("cpu"):
+        model(inputs)
+        done = one_pass(model, inputs, TARGETS, "host")
+    assert done.parts and not any(isinstance(part, parts.ThroughAutograd) for part in done.parts)
+
+
+def test_a_shared_network_that_is_repeated_for_a_few_groups_is_reported():
+    prompts = torch.randn(40_000, zoo.WIDTH)
+    model = zoo.Custom(lambda m, x: x * m.second(m.first(prompts).tanh()).tanh().mean(0))
+    assert "all examples share" in one_pass(model, zoo.vectors(len(TARGETS)), TARGETS, "host").slowdown.cause

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import pcngd
 
 TARGETS = torch.tensor([2, 0, 1, 0, 2, 0])
-SAMPLE = {"test_vit3", "test_convnext2", "test_efficientnet", "squeezenet1_1", "bert", "llama", "gpt2", "t5"}
+SAMPLE = {"test_vit3", "test_convnext2", "test_efficientnet", "squeezenet1_1", "bert", "llama", "gpt2", "phi3", "t5"}
 
 # fmt: off
 ANY_SIZE = (
@@ -33,7 +33,7 @@ TORCHVISION = (
 ).split()
 TRANSFORMERS = (
     "bert roberta distilbert albert electra deberta-v2 mpnet modernbert gpt2 gpt_neox gptj opt bloom falcon llama "
-    "mistral qwen2 qwen3 gemma gemma2 phi t5 bart "
+    "mistral qwen2 qwen3 gemma gemma2 phi phi3 t5 bart "
 ).split()
 # fmt: on
 SMALL_SWIN = {"img_size": 64, "depths": (2, 2), "window_size": 4, "embed_dim": 24}

@@ -91,10 +91,11 @@ def _exponent(grad: Tensor, saved: Any) -> Tensor:
 _NAMES = """
     Abs Acos Asin Atan Atan2 BinaryCrossEntropy BinaryCrossEntropyWithLogits Ceil Celu Clamp ClampMax ClampMin Complex
     Cos Cosh Elu Erf Erfc Exp Exp2 Expm1 Floor Gelu Hardshrink Hardsigmoid Hardswish Hardtanh HuberLoss LeakyRelu Lerp
-    Lgamma Log Log10 Log1P Log2 LogSigmoid Logaddexp Logit MaskedFill Maximum Minimum Mish MseLoss NanToNum
+    Lgamma Log Log10 Log1P Log2 LogSigmoid Logaddexp Logit Maximum Minimum Mish MseLoss NanToNum
     NativeDropout Neg Polar Reciprocal Relu Round RreluWithNoise Rsqrt Rsub Sgn Sigmoid Sign Silu Sin Sinh SmoothL1Loss
     SoftMarginLoss Softplus Softshrink Sqrt Tan Tanh Threshold Tril Triu Xlogy
 """
+# With one input, these keep its shape. `masked_fill` does not: its mask can broadcast the input.
 WITHOUT_WEIGHTS = set(_NAMES.split())
 
 RULES: dict[str, Rule] = {
@@ -114,6 +115,10 @@ RULES: dict[str, Rule] = {
     "Where": elementwise(
         lambda grad, saved: torch.where(saved["condition"], grad, 0),
         lambda grad, saved: torch.where(saved["condition"], 0, grad),
+    ),
+    "MaskedFill": elementwise(
+        lambda grad, saved: grad.masked_fill(saved["mask"], 0),
+        lambda grad, saved: torch.where(saved["mask"], grad, 0),
     ),
     "PreluKernel": elementwise(None, lambda grad, saved: grad * saved["self"].clamp(max=0)),
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers.elementwise import broadcast, scaled
 from pcngd.gradients.layers.shapes import TRANSPOSES, permutation_of
-from pcngd.gradients.operation import Axis, Flow, Operation, Rule, SharedUse, shape_of, stem_of
+from pcngd.gradients.operation import Axis, Flow, Operation, Rule, SharedUse, stem_of
 from pcngd.gradients.precision import upcast
 from pcngd.gradients.products import Factors, Product
 from pcngd.gradients.terms import PerExample, Term
@@ -44,9 +44,9 @@ def product(names: tuple[str, str], op: Operation, index: int, has_alpha: bool =
         return None
     edge, is_transposed = op.before_casts(op.edges[index]), False
     if ndim == 2 and stem_of(type(edge[0])) in TRANSPOSES and edge[0] not in op.hooked:
-        is_transposed = permutation_of(Operation(edge, (), 1, 1)) == [1, 0]
+        is_transposed = permutation_of(edge[0], 2) == [1, 0]
         edge = op.before_casts(edge[0].next_functions[0])  # type: ignore[arg-type]
-    shape, axis = shape_of(edge), op.axis
+    shape, axis = op.shapes[edge[0]][edge[1]], op.axis
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
         other = saved[names[is_left]].to_dense()

@@ -2,29 +2,31 @@
 
 from collections.abc import Callable, Iterable
 from math import prod
+from typing import Any
 
 import torch
 
-from pcngd.gradients.operation import Flow, Operation, Rule
+from pcngd.gradients.operation import Flow, Operation, Rule, signed
 
 # The same entries in the same order. These need no rule.
 RESHAPES = {"Alias", "Clone", "ReshapeAlias", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View"}
 TRANSPOSES = {"Permute", "T", "Transpose"}
 
 
-def permutation_of(op: Operation) -> list[int]:
-    dims = list(range(len(op.shape)))
-    if hasattr(op.node, "_saved_dims"):
-        return op.dims("dims", len(dims))
-    if not hasattr(op.node, "_saved_dim0"):
+def permutation_of(node: Any, ndim: int) -> list[int]:
+    """For one of `TRANSPOSES`."""
+    dims = list(range(ndim))
+    if hasattr(node, "_saved_dims"):
+        return [signed(dim) % ndim for dim in node._saved_dims]
+    if not hasattr(node, "_saved_dim0"):
         return dims[::-1]
-    (first,), (second,) = op.dims("dim0", len(dims)), op.dims("dim1", len(dims))
+    first, second = signed(node._saved_dim0), signed(node._saved_dim1)
     dims[first], dims[second] = second, first
     return dims
 
 
 def transpose(op: Operation, index: int) -> Flow:
-    return op.along(0, permutation_of(op)[op.axis.dim])
+    return op.along(0, permutation_of(op.node, len(op.shape))[op.axis.dim])
 
 
 def acting_on(dims: Callable[[Operation], Iterable[int]]) -> Rule:
@@ -95,7 +97,7 @@ def indexing(op: Operation, index: int) -> Flow:
     end = first + len(op.shape) - len(spared)
     if not first <= op.axis.dim < end:
         return op.along(0, spared[op.axis.dim if op.axis.dim < first else op.axis.dim - (end - first)])
-    counting = torch.arange(op.shape[op.axis.dim]).view(-1, *[1] * (end - 1 - op.axis.dim))
+    counting = torch.arange(op.shape[op.axis.dim], device="cpu").view(-1, *[1] * (end - 1 - op.axis.dim))
     for dim in indexed:
         if not indices[dim].is_meta and op.along(0, dim) and bool((indices[dim].cpu() == counting).all()):
             return op.along(0, dim)
