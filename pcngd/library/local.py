@@ -134,6 +134,7 @@ class Chunked:
             return None
         with independence.trial(work.model) as chance:
             losses = independence.losses_in(independence.other_company(self.ids, size), self._losses)
+            self._least_precise = chance.least_precise
             self._require(independence.sample_is_independent(self._losses, work.parameters, self.ids, size))
             if not chance.has_acted:
                 return losses
@@ -142,7 +143,7 @@ class Chunked:
         return None
 
     def _agree(self, first: Tensor, second: Tensor) -> bool:
-        return independence.same_losses(first, second, self.work.parameters[0])
+        return independence.same_losses(first, second, self._least_precise)
 
     @staticmethod
     def _require(is_independent: bool) -> None:
