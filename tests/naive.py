@@ -1,5 +1,7 @@
 """The formulas, written out with plain autograd. Nothing here comes from pcngd."""
 
+from functools import partial
+
 import torch
 from torch.nn import functional as F
 
@@ -31,6 +33,24 @@ def group_gradients(model, inputs, targets, groups=None, loss=None):
     logits = model(inputs)
     losses = loss(logits, targets) if loss else F.cross_entropy(logits, targets, reduction="none")
     return {int(group): gradient(losses[groups == group].sum(), model) for group in groups.unique()}
+
+
+def accumulated_gradients(run, batches, model=None, loss=None):
+    """By rising class, through one forward pass for each batch. Targets of −100 are left out."""
+    sums = {}
+    for inputs, targets in batches:
+        losses = (loss or partial(F.cross_entropy, reduction="none"))(run(inputs), targets)
+        for number in targets[targets != -100].unique().tolist():
+            sums[number] = sums.get(number, 0) + gradient(losses[targets == number].sum(), model or run)
+    return dict(sorted(sums.items()))
+
+
+def descend(model, direction, rate):
+    with torch.no_grad():
+        for parameter, part in zip(
+            trainable(model), direction.split([p.numel() for p in trainable(model)]), strict=True
+        ):
+            parameter -= rate * part.view_as(parameter)
 
 
 def normalised_sum(gradients):

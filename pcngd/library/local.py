@@ -37,11 +37,14 @@ class LocalBatch(Protocol):
 
     def at_once(self) -> GroupGradients: ...
 
-    def rows(self, groups: range) -> Tensor:
-        """These groups' gradients, flattened."""
+    def rows(self, groups: np.ndarray) -> Tensor:
+        """These groups' gradients, flattened. They are given in rising order."""
 
     def outputs(self) -> tuple[Tensor, Any]:
         """Each example's loss, and the model's output, once every group has been gone through."""
+
+    def release(self) -> None:
+        """Makes room for another batch, if this one can be run again."""
 
 
 class Whole:
@@ -58,15 +61,26 @@ class Whole:
     def at_once(self) -> GroupGradients:
         return self.done
 
-    def rows(self, groups: range) -> Tensor:
-        if len(groups) < self.done.groups.count:
-            return torch.stack([self.done.gradient(group).flat(self.parameters) for group in groups])
-        rows, columns = zero_matrix(len(groups), self.parameters)
-        self.done.write_rows(columns, torch.arange(len(groups), device=rows.device))
-        return rows
+    def rows(self, groups: np.ndarray) -> Tensor:
+        count = self.done.groups.count
+        if 2 * len(groups) <= count:
+            return self._few_rows(groups)
+        rows, columns = zero_matrix(count, self.parameters)
+        self.done.write_rows(columns, torch.arange(count, device=rows.device))
+        return rows if len(groups) == count else rows[torch.from_numpy(groups)]
 
     def outputs(self) -> tuple[Tensor, Any]:
         return self.done.losses.detach(), map_tensors(Tensor.detach, self.done.logits)
+
+    def release(self) -> None:
+        pass
+
+    def _few_rows(self, groups: np.ndarray) -> Tensor:
+        rows, columns = zero_matrix(len(groups), self.parameters)
+        for row, group in enumerate(groups.tolist()):
+            for parameter, part in self.done.gradient(group).items():
+                columns[parameter][row].view(parameter.shape).copy_(part.to_dense())
+        return rows
 
 
 class Chunked:
@@ -80,12 +94,12 @@ class Chunked:
         self._expected_losses = self._check_independence(size)
 
     def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
-        return self._gradients(range(self.count)).sweep(weigh)
+        return self._gradients(np.arange(self.count)).sweep(weigh)
 
     def at_once(self) -> GroupGradients:
-        return self._gradients(range(self.count)).at_once()
+        return self._gradients(np.arange(self.count)).at_once()
 
-    def rows(self, groups: range) -> Tensor:
+    def rows(self, groups: np.ndarray) -> Tensor:
         return self._gradients(groups).matrix().rows
 
     def outputs(self) -> tuple[Tensor, Any]:
@@ -97,8 +111,11 @@ class Chunked:
         self._require(self._expected_losses is None or self._agree(losses, self._expected_losses))
         return losses, logits
 
-    def _gradients(self, groups: range) -> BatchGradients:
-        members = ((self.ids >= groups.start) & (self.ids < groups.stop)).nonzero().flatten()
+    def release(self) -> None:
+        pass
+
+    def _gradients(self, groups: np.ndarray) -> BatchGradients:
+        members = torch.isin(self.ids, torch.from_numpy(groups)).nonzero().flatten()
         order = members[self.ids[members].argsort(stable=True)]
 
         def fetch(rows: range) -> tuple[Any, Any]:

@@ -1,68 +1,61 @@
-"""Under DistributedDataParallel, a group's gradient is summed over all processes before it is normalised."""
+"""The processes of DistributedDataParallel. The engine goes round its hooks, so the sums over them are ours to make."""
 
-import numpy as np
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pcngd.gradients.gradient import Gradient, trainable
-from pcngd.gradients.matrix import GradientMatrix, zero_matrix
-from pcngd.gradients.weighting import GroupGradients, Swept, Weigh
-from pcngd.library.local import LocalBatch
-
-# The groups' gradients are exchanged this many numbers at a time.
-MAX_NUMBERS = 2**28
+from pcngd.gradients.gradient import trainable
+from pcngd.library import misuse
 
 
 class Replicas:
-    def __init__(self, wrapper: DistributedDataParallel) -> None:
-        if any(isinstance(module, nn.SyncBatchNorm) and module.training for module in wrapper.modules()):
+    def __init__(self, wrappers: list[DistributedDataParallel], inner: list[DistributedDataParallel]) -> None:
+        """`inner` are those of the wrappers that the model's own forward pass calls."""
+        layers = (layer for wrapper in wrappers for layer in wrapper.modules())
+        if any(isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in layers):
             raise ValueError("SyncBatchNorm couples the processes' examples; use GroupNorm, or evaluation mode")
-        self.process_group, self.parameters = wrapper.process_group, trainable(wrapper)
+        self.process_group, self.device, self.inner = wrappers[0].process_group, trainable(wrappers[0])[0].device, inner
 
-    def count_groups(self, ids: Tensor) -> int:
-        highest = ids.max().to(self.parameters[0].device)
+    def highest(self, number: int) -> int:
+        highest = torch.tensor(number, device=self.device)
         distributed.all_reduce(highest, distributed.ReduceOp.MAX, self.process_group)
-        return int(highest) + 1
+        return int(highest)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         distributed.all_reduce(tensor, group=self.process_group)
         return tensor
 
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Keeps the wrappers from waiting for a backward pass that never comes."""
+        with ExitStack() as stack:
+            for wrapper in self.inner:
+                stack.enter_context(wrapper.no_sync())
+            yield
 
-class JointBatch:
-    """All processes' batches as one, with a place for every group number."""
 
-    def __init__(self, replicas: Replicas, local: LocalBatch, numbers: np.ndarray, count: int) -> None:
-        """`numbers` are those of the groups in `local`."""
-        self.replicas, self.local, self.numbers, self.count = replicas, local, numbers, count
-        self.parameters = replicas.parameters
-        self.at_a_time = max(1, MAX_NUMBERS // sum(parameter.numel() for parameter in self.parameters))
-
-    def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
-        total, norms = Gradient(), []
-        for first in range(0, self.count, self.at_a_time):
-            matrix = self._matrix(range(first, min(self.count, first + self.at_a_time)))
-            total.add(matrix.weighted_sum(weigh(matrix.norms, slice(first, first + self.at_a_time))))
-            norms.append(matrix.norms)
-        return total, torch.cat(norms)
-
-    def at_once(self) -> GroupGradients:
-        if self.count <= self.at_a_time:
-            return self._matrix(range(self.count))
-        return Swept(self.sweep, lambda: self._matrix(range(self.count)), self.parameters[0].device)
-
-    def sum_of_local_passes(self, weights: Tensor) -> Gradient:
-        """For BatchNorm's approximation, whose group gradients serve only for their norms."""
-        own = self.local.at_once().weighted_sum(weights[torch.from_numpy(self.numbers)])
-        return Gradient.from_flat(self.replicas.all_reduce(own.flat(self.parameters)), self.parameters)
-
-    def _matrix(self, groups: range) -> GradientMatrix:
-        held = range(*np.searchsorted(self.numbers, [groups.start, groups.stop]))
-        if len(held) == len(groups):
-            rows = self.local.rows(held)
-        else:
-            rows = zero_matrix(len(groups), self.parameters)[0]
-            if held:
-                rows[torch.from_numpy(self.numbers[held] - groups.start)] = self.local.rows(held)
-        return GradientMatrix(self.replicas.all_reduce(rows), self.parameters)
+def unwrapped(model: nn.Module) -> tuple[nn.Module, Replicas | None]:
+    """The module to call, and the processes that train it together."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper hides the layers
+    if isinstance(model, DistributedDataParallel):
+        return model.module, Replicas([model], inner=[])
+    if not misuse.has_several_processes():
+        return model, None
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    wrappers = [wrapper for wrapper in wrappers if any(p.requires_grad for p in wrapper.parameters())]
+    if not wrappers:
+        misuse.warn(
+            "several processes are running, but this model is not a DistributedDataParallel, so each one normalises "
+            "its own batch and nothing is synchronised; pass the wrapper itself (in Lightning, self.trainer.model)"
+        )
+        return model, None
+    synchronised = {parameter for wrapper in wrappers for parameter in wrapper.parameters()}
+    if not synchronised.issuperset(trainable(model)) or len({wrapper.process_group for wrapper in wrappers}) > 1:
+        raise ValueError(
+            "a group's norm runs over all trainable parameters, but only some of them lie in the same "
+            "DistributedDataParallel; wrap the whole model, and pass that wrapper"
+        )
+    return model, Replicas(wrappers, inner=wrappers)

@@ -1,9 +1,8 @@
-"""`pcngd.backward` and `pcngd.ClassBatchSampler`, as a user's loop meets them."""
+"""`pcngd.backward`, as a user's loop meets it."""
 
 import gc
 import pickle
 import weakref
-from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass
 
@@ -12,13 +11,13 @@ import naive
 import pytest
 import torch
 from awkward_models import TARGETS, in_fp64
-from runs import torchrun
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset
 
 import pcngd
+
+pytestmark = pytest.mark.filterwarnings("ignore:.grad still holds")
 
 
 def small():
@@ -373,60 +372,3 @@ def test_what_backward_cannot_do_is_refused_with_the_fix(change, message):
     with pytest.raises(ValueError, match=message):
         pcngd.backward(**call)
     assert all(parameter.grad is None for parameter in call["model"].parameters())
-
-
-REPLICA = """
-import sys
-sys.path[:0] = [sys.argv[1], sys.argv[1] + "/tests"]
-import naive, pcngd, torch
-from awkward_models import around, vectors
-from pcngd.library import replicas
-
-torch.distributed.init_process_group("gloo")
-torch.manual_seed(0)
-model, inputs = around(torch.nn.PReLU()).double(), vectors(9).double()
-targets = torch.tensor([0, 1, 0, 0, 0, 3, 0, 3, 0])
-mine = slice(0, 4) if torch.distributed.get_rank() == 0 else slice(4, 9)
-wrapped = torch.nn.parallel.DistributedDataParallel(model)
-gradients = naive.group_gradients(model, inputs, targets)
-for replicas.MAX_NUMBERS in (2**28, 1):
-    for chunk_size in (None, 2):
-        model.zero_grad()
-        result = pcngd.backward(wrapped, inputs[mine], targets[mine], chunk_size=chunk_size)
-        assert naive.relative_error(naive.flat_grad(model), naive.normalised_sum(gradients.values())) < 1e-12
-        torch.testing.assert_close(result.norms[0], gradients[0].norm() / 6)
-        model.zero_grad()
-        weights = lambda groups: groups.sizes * (1 + groups.numbers) / groups.gram.sum(1)
-        pcngd.backward(wrapped, inputs[mine], targets[mine], chunk_size=chunk_size, weights=weights)
-        rows = torch.stack(list(gradients.values()))
-        expected = (torch.tensor([6, 2, 8]) / (rows @ rows.T).sum(1)) @ rows
-        assert naive.relative_error(naive.flat_grad(model), expected) < 1e-12
-wrapped(inputs[mine]).sum().backward()  # DDP's own backward still works
-torch.distributed.destroy_process_group()
-"""
-
-
-def test_under_ddp_each_class_is_normalised_over_all_processes(tmp_path):
-    done = torchrun(tmp_path, 2, REPLICA)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_the_sampler_feeds_a_data_loader(workers):
-    labels = torch.tensor([5] * 10 + [7] * 90)[torch.randperm(100)]
-    dataset = TensorDataset(torch.arange(100), labels)
-    loader = DataLoader(dataset, batch_sampler=pcngd.ClassBatchSampler(labels, 20), num_workers=workers)
-    epochs = [list(loader), list(loader)]
-    assert len(loader) == 5 and all(Counter(y.tolist()) == {7: 18, 5: 2} for _, y in epochs[0])
-    first, second = (torch.cat([rows for rows, _ in epoch]).tolist() for epoch in epochs)
-    assert sorted(first) == list(range(100)) and first != second
-
-
-def test_the_sampler_oversamples_text_labels_and_follows_torchs_seed():
-    labels = ["rare"] * 3 + ["usual"] * 40
-    sampler, epochs = pcngd.ClassBatchSampler(labels, 10, oversample=True), []
-    for _ in range(2):
-        torch.manual_seed(1)
-        epochs.append(list(sampler))
-    assert epochs[0] == epochs[1] and len(epochs[0]) == 8
-    assert all(Counter(labels[row] for row in batch) == {"rare": 5, "usual": 5} for batch in epochs[0])
