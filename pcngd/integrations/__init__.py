@@ -1,0 +1,1 @@
+"""Per-class normalisation inside other trainers: a module for each."""

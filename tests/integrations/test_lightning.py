@@ -1,0 +1,151 @@
+"""`per_class_loss` under Lightning's automatic optimisation, against a plain loop over the same batches."""
+
+from copy import deepcopy
+
+import naive
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from tiny_lightning import Classifier, by_step, fit
+from tiny_models import RATE, loop
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+import pcngd
+from pcngd.integrations.lightning import per_class_loss
+
+pytestmark = pytest.mark.filterwarnings("ignore:The '.*_dataloader' does not have many workers", "ignore:.*LeafSpec")
+
+
+def error_of(module, autocast=None, **arguments):
+    twin = deepcopy(module) if autocast else deepcopy(module).double()
+    start = naive.flat(twin.parameters())
+    fit(module, **arguments)
+
+    def run(inputs):
+        with torch.autocast("cpu", autocast, enabled=bool(autocast)):
+            return twin(inputs).double()
+
+    expected = loop(twin, run, by_step(module.seen))
+    torch.testing.assert_close(list(module.buffers()), list(twin.buffers()))
+    return naive.relative_error(naive.flat(module.parameters()) - start, expected)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("accumulation", "batches"), [(1, [1] * 8), (3, [3, 1, 3, 1])])
+def test_each_step_is_normalised_once(accumulation, batches, checkpointing):
+    module = Classifier(checkpointing=checkpointing)
+    assert error_of(module, accumulate_grad_batches=accumulation) < 1e-12
+    assert list(map(len, by_step(module.seen))) == batches
+
+
+@pytest.mark.filterwarnings("ignore:the gradients of")
+def test_batch_norm_sees_each_accumulated_batch_once():
+    assert error_of(Classifier(nn.BatchNorm1d(6)), accumulate_grad_batches=2) < 1e-11
+
+
+def test_every_batch_returns_its_own_loss_and_logits():
+    module, twin = Classifier(), Classifier().double()
+    fit(module, max_steps=1, accumulate_grad_batches=3)
+    expected = [(F.cross_entropy(twin(inputs), targets), twin(inputs)) for _, (inputs, targets) in module.seen]
+    torch.testing.assert_close(module.returned, expected)
+
+
+def test_a_bf16_step_is_the_loops_under_autocast():
+    module = Classifier(checkpointing=True)
+    assert error_of(module, torch.bfloat16, precision="bf16-mixed", max_steps=1, accumulate_grad_batches=2) < 0.02
+    assert module.returned[-1][1].dtype == torch.bfloat16
+
+
+def test_lightnings_scaler_takes_the_normalised_step():
+    plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
+    assert error_of(Classifier(), torch.float16, precision=None, plugins=plugin, accumulate_grad_batches=2) < 0.005
+
+
+def test_a_resumed_run_ends_where_the_whole_one_does(tmp_path):
+    whole, first, second = (Classifier(momentum=0.9) for _ in range(3))
+    fit(whole, max_epochs=3, accumulate_grad_batches=3)
+    fit(first, max_epochs=1, accumulate_grad_batches=3, enable_checkpointing=True, default_root_dir=tmp_path)
+    fit(second.double(), next(tmp_path.rglob("*.ckpt")), max_epochs=3, accumulate_grad_batches=3)
+    assert len(second.seen) == 8 and not torch.equal(whole.seen[0][1][0], whole.seen[4][1][0])
+    assert torch.equal(naive.flat(second.parameters()), naive.flat(whole.parameters()))
+
+
+def test_a_penalty_added_to_the_loss_adds_its_own_gradient():
+    class Penalised(Classifier):
+        def training_step(self, batch):
+            return super().training_step(batch) + sum(parameter.sum() for parameter in self.parameters())
+
+    penalised, plain = Penalised(), Classifier()
+    for module in (penalised, plain):
+        fit(module, max_steps=1, accumulate_grad_batches=2)
+    torch.testing.assert_close(naive.flat(penalised.parameters()), naive.flat(plain.parameters()) - RATE)
+
+
+def test_a_step_shared_with_validation_gives_the_plain_loss_there():
+    class Validated(Classifier):
+        def validation_step(self, batch):
+            self.log("loss", per_class_loss(self, *batch)[0])
+
+        def val_dataloader(self):
+            return DataLoader(self.data, batch_size=24)
+
+    module = Validated()
+    logged = fit(module, max_epochs=1, accumulate_grad_batches=2).callback_metrics["loss"]
+    inputs, targets = module.data.tensors
+    assert float(logged) == pytest.approx(F.cross_entropy(module(inputs.double()), targets).item())
+
+
+def test_manual_optimisation_chunks_and_another_forward_work():
+    class Manual(Classifier):
+        def training_step(self, batch):
+            self.seen.append((self.global_step, batch))
+            self.zero_grad()
+            forward = nn.Sequential(self.body, self.head)
+            self.manual_backward(per_class_loss(self, *batch, forward=forward, chunk_size=4)[0])
+            self.optimizers().step()
+
+    module = Manual()
+    module.automatic_optimization = False
+    assert error_of(module) < 1e-12
+
+
+class Direct(Classifier):
+    def training_step(self, batch):
+        self.seen.append((self.global_step, batch))
+        self.zero_grad()
+        pcngd.backward(nn.Sequential(self.body, self.head), *batch)
+        if not self.automatic_optimization:
+            self.optimizers().step()
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_backward_says_that_automatic_optimisation_loses_its_direction():
+    with pytest.warns(UserWarning, match="per_class_loss"):
+        fit(Direct(), max_steps=1)
+
+
+@pytest.mark.filterwarnings("error:Lightning's automatic")
+def test_backward_works_under_manual_optimisation():
+    module = Direct()
+    module.automatic_optimization = False
+    assert error_of(module) < 1e-12
+
+
+def test_a_hook_that_would_act_twice_gets_a_warning():
+    module = Classifier()
+    module.head.weight.register_hook(torch.triu)
+    with pytest.warns(UserWarning, match="again on their sum"):
+        fit(module, max_steps=1, precision="32-true")
+
+
+class Twice(Classifier):
+    def training_step(self, batch):
+        return super().training_step(batch) + super().training_step(batch)
+
+
+@pytest.mark.parametrize(("module", "message"), [(Twice(), "one call"), (Classifier(chunk_size=2), "the same job")])
+def test_what_cannot_be_accumulated_is_refused(module, message):
+    with pytest.raises(ValueError, match=message):
+        fit(module, accumulate_grad_batches=2)
