@@ -1,6 +1,7 @@
 """The package, installed outside the checkout."""
 
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -52,5 +53,8 @@ def test_the_console_commands_sweep_run_and_report(tmp_path, origin):
     single = [programs / "pcngd-run"] if origin == "wheel" else [programs / "python", "-m", "MainBlock"]
     call(*single, *runs.arguments("Results", steps=2, Architecture="CNN", imbalance=10))
     call(programs / "pcngd", "report", "Results")
+    if origin == "wheel":
+        page = (runs.ROOT / "docs/trainers.md").read_text(encoding="utf-8")
+        call(programs / "python", "-c", "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     summary = (tmp_path / "Results/report/summary.csv").read_text(encoding="utf-8-sig")
     assert "PCNSGD+O" in summary and len(summary.splitlines()) == 3

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.data_loader import prepare_data_loader
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset
@@ -68,8 +69,9 @@ class PerClassTrainer(Trainer):
         if own_order:
             return plain
         options = {name: getattr(plain, name) for name in LOADER_OPTIONS}
-        sampler = MicroBatches(self, self._all_labels(plain))
-        return self.accelerator.prepare(DataLoader(plain.dataset, batch_sampler=sampler, **options))
+        loader = DataLoader(plain.dataset, batch_sampler=MicroBatches(self, self._all_labels(plain)), **options)
+        # Every process gets the same number of batches as it is, and their sizes may differ.
+        return prepare_data_loader(loader, even_batches=False)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self._accumulated = []  # a step that a callback or an error cut short leaves nothing to the next
