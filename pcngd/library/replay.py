@@ -42,6 +42,7 @@ class Replayed:
         self.reached: set[Tensor] = set()  # the parameters on which the loss depends
         self._whole: Whole | None = None
         self._draws: Draws | None = None
+        self._first_buffers: dict[Tensor, Tensor] = {}
         self._outputs: tuple[Tensor, Any] | None = None
 
     def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
@@ -76,12 +77,17 @@ class Replayed:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
+        buffers = {buffer: buffer.clone() for buffer in self.work.model.buffers()}
         if self._draws is None:
-            self._draws = Draws(self.work.parameters[0])
+            self._draws, self._first_buffers = Draws(self.work.parameters[0]), buffers
             yield
             return
-        buffers = [(buffer, buffer.clone()) for buffer in self.work.model.buffers()]
+        _fill(self._first_buffers)
         with self._draws.again():
             yield
-        for buffer, before in buffers:
-            buffer.data.copy_(before)  # BatchNorm's backward pass checks the version of statistics that it never reads
+        _fill(buffers)
+
+
+def _fill(buffers: dict[Tensor, Tensor]) -> None:
+    for buffer, values in buffers.items():
+        buffer.data.copy_(values)  # BatchNorm's backward pass checks the version of statistics that it never reads

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrizations import spectral_norm
 
 from pcngd.gradients import engine
 from pcngd.library import joint
@@ -49,7 +50,7 @@ def fits(request, monkeypatch):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("weights", [None, lambda groups: groups.sizes / groups.gram.abs().sum(1)])
 def test_micro_batches_give_the_step_and_the_statistics_of_one_pass_over_each(layout, weights, fits):
-    model, batches = network(nn.Dropout(0.3), nn.BatchNorm1d(6)), batches_of(layout)
+    model, batches = network(nn.Dropout(0.3), nn.BatchNorm1d(6), spectral_norm(nn.Linear(6, 6))), batches_of(layout)
     twin = deepcopy(model)
     torch.manual_seed(1)
     gradients = naive.accumulated_gradients(twin, batches)
@@ -71,11 +72,18 @@ def test_the_loss_is_the_mean_over_all_examples_that_count():
     torch.testing.assert_close(joint_step(model, batches)[0], F.cross_entropy(model(inputs), targets))
 
 
-def test_without_batch_norm_the_approximation_is_the_exact_step(fits, recwarn):
-    model, batches = network(), batches_of("mixed")
+class HeldStatistics(nn.BatchNorm1d):
+    def forward(self, x):
+        return F.batch_norm(x, x.detach().mean(0), x.detach().var(0, correction=0), self.weight, self.bias)
+
+
+def test_the_approximation_weighs_the_true_sums_by_the_norms_under_held_statistics(fits, recwarn):
+    model, held, batches = network(nn.BatchNorm1d(6)), network(HeldStatistics(6)), batches_of("mixed")
+    held.load_state_dict(model.state_dict())
     joint_step(model, batches, batch_norm="approximate")
-    expected = naive.normalised_sum(naive.accumulated_gradients(model, batches).values())
-    assert naive.relative_error(naive.flat_grad(model), expected) < 1e-12
+    true, estimated = (naive.accumulated_gradients(one, batches) for one in (model, held))
+    expected = sum(true[number] / estimated[number].norm() for number in true)
+    assert naive.relative_error(naive.flat_grad(model), expected) < 1e-11
     assert any("runs several times" in str(warning.message) for warning in recwarn) != fits
 
 
