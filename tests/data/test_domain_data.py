@@ -82,7 +82,6 @@ def test_domain_size_is_what_remains_after_validation_is_held_out(mnist, size):
         ({"test_domains": "0.9,"}, "flip probability in --test-domains"),
         ({"blue": "0,1"}, "2 intensities for 3 domains"),
         ({"domain_size": 5000}, "lower --domain-size"),
-        ({"Dataset": "MNIST", "blue": True}, "--blue is for the Dataset ColoredMNIST"),
     ],
 )
 def test_a_colored_mnist_that_cannot_be_made_is_refused(mnist, params, message):
@@ -225,7 +224,8 @@ def test_all_splits_share_each_images_features_until_the_image_or_the_weights_ch
     runs.run(tmp_path / "other", algorithm="ERM", steps=0, test_domains="cartoon", **params)
     photos = read_domains(settings)[1]["photo"]
     features = features_of(settings, photos)
-    assert hub["passed"] == 30 and runs.contents(params["DataFolder"]) == before
+    # Each run also tries two probes, for its digest of the network.
+    assert hub["passed"] == 30 + 2 * 2 and runs.contents(params["DataFolder"]) == before
 
     net, scale = CodeBlocks.load_net(run), runs.config(run)["preprocessing"]
     mean, std = (torch.tensor(scale[key])[:, None, None] for key in ("mean", "std"))

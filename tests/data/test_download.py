@@ -72,8 +72,10 @@ def test_cifar_is_downloaded_once_and_its_archive_writes_nothing_outside(server,
     for name, value in zip(["url", "tgz_md5"], publish(server, "cifar.tar.gz", archive.getvalue()), strict=True):
         monkeypatch.setattr(datasets.CIFAR10, name, value)
     expected = data(Dataset="CIFAR10", DataFolder=tmp_path / "source").fingerprint
-    assert [data(Dataset="CIFAR10", DataFolder=tmp_path / "new").fingerprint for _ in range(2)] == [expected] * 2
-    assert len(server.gets) == 1 and not list(tmp_path.rglob("escaped"))
+    assert data(Dataset="CIFAR10", DataFolder=tmp_path / "new").fingerprint == expected
+    server.files.clear()
+    assert data(Dataset="CIFAR10", DataFolder=tmp_path / "new").fingerprint == expected
+    assert not list(tmp_path.rglob("escaped"))
 
 
 def test_mnist_goes_on_with_the_files_that_it_still_lacks(server, tmp_path, monkeypatch):
@@ -85,6 +87,6 @@ def test_mnist_goes_on_with_the_files_that_it_still_lacks(server, tmp_path, monk
     withheld = server.files.pop(name)
     with pytest.raises(BadInput, match=name):
         data(Dataset="MNIST", DataFolder=tmp_path / "new")
-    server.files[name] = withheld
+    server.files[name], server.gets = withheld, []
     assert sum(data(Dataset="MNIST", DataFolder=tmp_path / "new").counts) == 28
-    assert len(server.gets) == 4
+    assert set(server.gets) == {f"{missing}.gz" for missing in mnist.FILES[2:]}

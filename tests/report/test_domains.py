@@ -37,7 +37,7 @@ def test_a_rules_own_numbers_are_tuned_and_idle_on_other_rules(tmp_path):
     }
     panels = {axes.get_title(): axes for axes in drawn(tmp_path, "sweep").axes}
     assert [label.get_text() for label in panels["IRM"].get_xticklabels()] == ["1", "50", "100"]
-    assert (panels["IRM"].get_xlabel(), panels["ERM"].get_xlabel()) == ("irm_weight", "LR")
+    assert panels["IRM"].get_xlabel() == "irm_weight" and "ERM" not in panels
 
 
 def test_mean_and_worst_are_each_replicas_own_and_domains_keep_their_names(tmp_path):

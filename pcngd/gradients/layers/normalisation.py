@@ -40,7 +40,7 @@ def layer_norm(op: Operation, index: int) -> Flow:
 
 
 def _layer_norm_weight(grad: Tensor, saved: Any) -> Tensor:
-    if not hasattr(saved.node, "_saved_result2"):  # RMSNorm
+    if not hasattr(type(saved.node), "_saved_result2"):  # RMSNorm; asking the node itself would unpack the tensor
         return (upcast(saved["input"]) * saved["result1"]).mul_(grad)
     return (upcast(saved["input"]) - saved["result1"]).mul_(saved["result2"]).mul_(grad)
 
@@ -92,7 +92,7 @@ def _statistics(saved: Any) -> tuple[Tensor, Tensor]:
     """The mean, and one over the standard deviation."""
     if saved["training"]:
         return saved["result1"], saved["result2"]
-    eps = saved["eps" if hasattr(saved.node, "_saved_eps") else "epsilon"]
+    eps = saved["eps" if hasattr(type(saved.node), "_saved_eps") else "epsilon"]
     return saved["running_mean"], (upcast(saved["running_var"]) + eps).rsqrt()
 
 
