@@ -7,17 +7,18 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import optimize, stats
 
 from benchmarks.measuring import hardware, run_command
 from benchmarks.tables import markdown
 from pcngd import measure_shift
 from pcngd.runs.settings import check_params
-from pcngd.shift.estimate import Shift, estimate
+from pcngd.shift.estimate import SHIFTS, Shift, estimate
 from pcngd.shift.inputs import load
 from pcngd.shift.sample import MOST_EXAMPLES
 
@@ -64,7 +65,8 @@ def discrete(conditionals: Sequence[Sequence[Sequence[float]]]) -> Case:
 
 def gaussian(first: Sequence[float], second: Sequence[float]) -> Case:
     """From the two classes' means on each side. All variances are 1."""
-    means, (line, step) = np.array([first, second]), np.linspace(-15, 15, 30_001, retstep=True)
+    means = np.array([first, second])
+    line, step = np.linspace(-15, 15, 30_001, retstep=True)
     joint = stats.norm.pdf(line, means[..., None]) * step / 2
     return Case(lambda random, labels, side: random.normal(means[side, labels]), *exact(joint))
 
@@ -78,6 +80,27 @@ def boxes(offset: float, dimensions: int) -> Case:
 
     overlap = (1 - offset) ** dimensions
     return Case(draw, 1 - overlap, 0.6 * overlap)
+
+
+def flipped_column(amount: float, distance: float = 0) -> Case:
+    """The label, flipped 20% of the time on one side and `amount` more on the other; and a Gaussian of the side."""
+
+    def draw(random: np.random.Generator, labels: np.ndarray, side: int) -> np.ndarray:
+        flipped = labels ^ (random.random(len(labels)) < 0.2 + side * amount)
+        return np.column_stack([flipped, random.normal(side * distance, 1, len(labels))])
+
+    overlap = np.exp(-(distance**2) / 8)  # ∫ √(pq) of the Gaussians
+    return Case(draw, 0, amount * overlap)
+
+
+def new_column(amount: float) -> Case:
+    """One Gaussian tells the class alike on both sides. In a second, the classes lie `amount` apart, either way."""
+    # By side, class and column.
+    means = np.array([[[-0.5, -amount / 2], [0.5, amount / 2]], [[-0.5, amount / 2], [0.5, -amount / 2]]])
+    line, step = np.linspace(-8, 8, 401, retstep=True)
+    masses = stats.norm.pdf(line, means[..., None]) * step
+    joint = np.einsum("syi,syj->syij", masses[:, :, 0], masses[:, :, 1]).reshape(2, 2, -1) / 2
+    return Case(lambda random, labels, side: random.normal(means[side, labels]), *exact(joint))
 
 
 def with_noise(case: Case, columns: int) -> Case:
@@ -129,24 +152,66 @@ CASES = {
 }
 HARD_CASES = {
     "one Gaussian twice as wide": Case(lambda random, labels, side: random.normal(0, 1 + side, len(labels)), 0, 0),
+    "boxes that overlap by half, rotated among 5 columns of noise": rotated(with_noise(boxes(0.5, 1), 5)),
+}
+# No finite sample tells their thin tails from regions of one side alone.
+TAILS = {
     "Gaussians 3 deviations apart": gaussian((0, 0), (3, 3)),
     "Gaussians 4 deviations apart": gaussian((0, 0), (4, 4)),
-    "boxes that overlap by half, rotated among 5 columns of noise": rotated(with_noise(boxes(0.5, 1), 5)),
+}
+# Each makes a case from an amount: at 0 there is no correlation shift, and it grows up to 0.5.
+SMALL_SHIFTS: dict[str, Callable[[float], Case]] = {
+    "a binary column agrees less with the class": flipped_column,
+    "the same, on sides 2 deviations apart": lambda amount: flipped_column(amount, distance=2),
+    "classes move closer, 50 columns of noise": lambda amount: with_noise(
+        gaussian((-1, 1), (amount - 1, 1 - amount)), 50
+    ),
+    "a new column tells the class, 10 of noise": lambda amount: with_noise(new_column(amount), 10),
+    "the same, rotated among 50 of noise": lambda amount: rotated(with_noise(new_column(amount), 50)),
 }
 
 
+def trials(case: Case, seeds: Sequence[int]) -> list[Shift]:
+    return [measure_shift(*case.sides(EXAMPLES, seed), seed=seed, noise_floor=False) for seed in seeds]
+
+
+def covered(case: Case, shifts: list[Shift], kind: str) -> int:
+    truth = getattr(case, kind)
+    intervals = [getattr(shift, f"{kind}_interval") for shift in shifts]
+    return sum(low - 1e-9 <= truth <= high + 1e-9 for low, high in intervals)
+
+
 def made_up(seeds: Sequence[int]) -> Iterator[Row]:
-    for name, case in (CASES | HARD_CASES).items():
-        shifts = [measure_shift(*case.sides(EXAMPLES, seed), seed=seed, noise_floor=False) for seed in seeds]
-        row, worst, covered = [name], 0.0, 0
-        for kind in ("diversity", "correlation"):
-            truth, values = getattr(case, kind), np.array([getattr(shift, kind) for shift in shifts])
-            intervals = [getattr(shift, f"{kind}_interval") for shift in shifts]
-            covered += sum(low - 1e-9 <= truth <= high + 1e-9 for low, high in intervals)
-            worst = max(worst, np.abs(values - truth).max())
-            row += [f"{truth:.3f}", f"{values.mean():.3f}"]
+    for name, case in (CASES | HARD_CASES | TAILS).items():
+        shifts = trials(case, seeds)
+        row = [name]
+        errors = np.zeros(len(seeds))
+        for kind in SHIFTS:
+            truth = getattr(case, kind)
+            values = np.array([getattr(shift, kind) for shift in shifts])
+            errors = np.maximum(errors, np.abs(values - truth))
+            row += [f"{truth:.3f}", f"{values.mean():.3f}", f"{covered(case, shifts, kind)} of {len(seeds)}"]
         allowed = 0.02 if name.startswith("identical") else 0.03
-        yield [*row, f"{worst:.3f}", f"{covered} of {2 * len(seeds)}", _verdict(worst <= allowed)]
+        within = "no target" if name in TAILS else f"{np.sum(errors <= allowed)} of {len(seeds)}"
+        yield [*row, f"{errors.max():.3f}", within]
+
+
+def with_correlation(family: Callable[[float], Case], correlation: float) -> Case:
+    return family(optimize.brentq(lambda amount: family(amount).correlation - correlation, 0, 0.5))
+
+
+def detection(seeds: Sequence[int]) -> Iterator[Row]:
+    """The limit that is stated where there is no shift, and how often a shift of just that size is then found."""
+    for name, family in SMALL_SHIFTS.items():
+        without = trials(family(0), seeds)
+        limit = fmean(shift.correlation_detection_limit for shift in without)
+        case = with_correlation(family, limit)
+        at_limit = trials(case, seeds)
+        false_alarms = sum(shift.correlation > 0 for shift in without)
+        largest = max(shift.correlation for shift in without)
+        found = sum(shift.correlation > 0 for shift in at_limit)
+        counts = false_alarms, found, covered(case, at_limit, "correlation")
+        yield [name, f"{limit:.3f}", *(f"{count} of {len(seeds)}" for count in counts), f"{largest:.3f}"]
 
 
 def real(folder: str, seed: int) -> Iterator[Row]:
@@ -160,13 +225,15 @@ def real(folder: str, seed: int) -> Iterator[Row]:
         return measured("ColoredMNIST", seed, train_domains=[a], test_domains=[b], **options)
 
     def row(name: str, shift: Shift, target: str, met: bool) -> Row:
-        return [name, f"{shift.diversity:.3f}", f"{shift.correlation:.3f}", target, _verdict(met)]
+        values = shift.diversity, shift.correlation, shift.correlation_detection_limit
+        return [name, *(f"{value:.3f}" for value in values), target, _verdict(met)]
 
     data_seed = seed
     for name, shift in (("CIFAR-10, random halves", measured("CIFAR10", seed)), ("0.1 against 0.1", colored(0.1, 0.1))):
         yield row(name, shift, "both ≤ 0.02", max(shift.diversity, shift.correlation) <= 0.02)
-    for flip in (tenths / 10 for tenths in range(2, 10)):
-        before, shift, (low, high) = shift, colored(0.1, flip), colored_mnist_range(0.1, flip)
+    for flip in (0.13, *(tenths / 10 for tenths in range(2, 10))):
+        before, shift = shift, colored(0.1, flip)
+        low, high = colored_mnist_range(0.1, flip)
         met = shift.diversity <= 0.02 and max(low - 0.05, before.correlation) < shift.correlation <= high + 0.05
         yield row(f"0.1 against {flip}", shift, f"≤ 0.02; rising, {low:.3f} to {high:.3f} ± 0.05", met)
     for name, swapped in (("the same seed", colored(0.9, 0.1)), ("another seed", colored(0.9, 0.1, seed + 1))):
@@ -188,17 +255,19 @@ def _verdict(met: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("DataFolder")
-    parser.add_argument("--only", choices=["made-up", "real", "time"])
+    parser.add_argument("--only", choices=["made-up", "detection", "real", "time"])
     parser.add_argument("--seed", type=int, default=2000, help="the first seed")
-    parser.add_argument("--repeats", type=int, default=5, help="seeds for each made-up case")
+    parser.add_argument("--repeats", type=int, default=40, help="seeds for each made-up case")
     given = parser.parse_args()
-    shifts = ["exact diversity", "mean estimate", "exact correlation", "mean estimate"]
+    seeds = range(given.seed, given.seed + given.repeats)
+    shifts = [column for kind in SHIFTS for column in (f"exact {kind}", "mean estimate", "covered")]
     tables = {
-        "made-up": (
-            ["case", *shifts, "largest error", "intervals that cover", "target"],
-            made_up(range(given.seed, given.seed + given.repeats)),
+        "made-up": (["case", *shifts, "largest error", "within the target"], made_up(seeds)),
+        "detection": (
+            ["shift", "limit", "false alarms", "found at the limit", "covered there", "largest false alarm"],
+            detection(seeds),
         ),
-        "real": (["case", "diversity", "correlation", "target", "result"], real(given.DataFolder, given.seed)),
+        "real": (["case", *SHIFTS, "limit", "target", "result"], real(given.DataFolder, given.seed)),
         "time": (["hardware", "seconds", "peak MiB", "under 60 s"], timing(given.DataFolder)),
     }
     for name, (header, rows) in tables.items():

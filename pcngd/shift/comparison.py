@@ -31,33 +31,38 @@ class Comparison:
     def spread(self, side: list[str]) -> dict[str, dict[str, float]] | None:
         """The mean and the largest of each shift over the side's pairs; None if it has no measured pair."""
         within = [shift for pair, shift in (self.pairs or {}).items() if shift and set(pair) <= set(side)]
+        if not within:
+            return None
         values = {kind: [getattr(shift, kind) for shift in within] for kind in SHIFTS}
-        return {kind: {"mean": fmean(own), "max": max(own)} for kind, own in values.items()} if within else None
+        return {kind: {"mean": fmean(own), "max": max(own)} for kind, own in values.items()}
 
 
-def compare(domains: Domains, seed: int, most: int, with_pairs: bool) -> Comparison:
+def compare(domains: Domains, seed: int, max_examples: int, with_pairs: bool) -> Comparison:
     train, test = domains.train, domains.test
     if both := [name for name in train if name in test]:
         notice(f"{some_of(both)} is on both sides, so each side gets a random half of it.")
-    shift = estimate((_pooled(domains, 0, seed), _pooled(domains, 1, seed)), domains.classes, seed, most)
+    shift = estimate((_pooled(domains, 0, seed), _pooled(domains, 1, seed)), domains.classes, seed, max_examples)
     tell_of_classes_left_out(shift)
     _tell_of_gaps(domains, shift)
+    if not with_pairs:
+        return Comparison(train, test, shift, None)
     pairs: Pairs = {}
-    wanted = list(combinations(dict.fromkeys(train + test), 2)) if with_pairs else []
+    wanted = list(combinations(dict.fromkeys(train + test), 2))
     for a, b in tqdm(wanted, unit="pair", leave=False, disable=None):
-        pairs[a, b] = shift if ([a], [b]) == (train, test) else _pair(domains, a, b, seed, most)
-    return Comparison(train, test, shift, pairs if with_pairs else None)
+        pairs[a, b] = shift if ([a], [b]) == (train, test) else _pair(domains, a, b, seed, max_examples)
+    return Comparison(train, test, shift, pairs)
 
 
 def _pooled(domains: Domains, side: int, seed: int) -> Side:
     """Each domain has the same weight, as it has in a training step."""
     own, other = (domains.test, domains.train) if side else (domains.train, domains.test)
     half = side if sorted(own) == sorted(other) else int(sorted(own) > sorted(other))  # the same after a swap
-    parts = [domains.by_name[name] for name in sorted(own)]
-    parts = [
-        part.pick(halves(part.labels, seed)[half]) if name in other else part
-        for name, part in zip(sorted(own), parts, strict=True)
-    ]
+    parts = []
+    for name in sorted(own):
+        part = domains.by_name[name]
+        if name in other:
+            part = part.pick(halves(part.labels, seed)[half])
+        parts.append(part)
     return Side(
         some_of(own),
         np.concatenate([part.features for part in parts]),
@@ -66,9 +71,10 @@ def _pooled(domains: Domains, side: int, seed: int) -> Side:
     )
 
 
-def _pair(domains: Domains, a: str, b: str, seed: int, most: int) -> Shift | None:
+def _pair(domains: Domains, a: str, b: str, seed: int, max_examples: int) -> Shift | None:
+    sides = domains.by_name[a], domains.by_name[b]
     try:
-        return estimate((domains.by_name[a], domains.by_name[b]), domains.classes, seed, most, noise_floor=False)
+        return estimate(sides, domains.classes, seed, max_examples, noise_floor=False)
     except TooFew as error:
         notice(f"one pair is not measured, for {error}")
         return None

@@ -74,13 +74,17 @@ def _of_chosen_classes(
     numbers = np.full(len(names), -1)
     for number, members in enumerate(chosen.values()):
         numbers[members] = number
-    relabelled = {name: replace(part, labels=numbers[part.labels]) for name, part in found.items()}
-    return list(chosen), {name: part.pick(np.flatnonzero(part.labels >= 0)) for name, part in relabelled.items()}
+    kept = {}
+    for name, part in found.items():
+        labels = numbers[part.labels]
+        kept[name] = replace(part, labels=labels).pick(np.flatnonzero(labels >= 0))
+    return list(chosen), kept
 
 
 def _features(settings: Settings, parts: list[Examples]) -> list[np.ndarray]:
     """The parts are of one array, so a network is built once for all."""
-    rows, labels = (np.concatenate([getattr(part, key) for part in parts]) for key in ("rows", "labels"))
+    rows = np.concatenate([part.rows for part in parts])
+    labels = np.concatenate([part.labels for part in parts])
     examples = Examples(parts[0].inputs, rows, labels)
     if is_pretrained(settings.Architecture):
         if len(examples.inputs.shape) != 4:

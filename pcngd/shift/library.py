@@ -27,10 +27,13 @@ def measure_shift(
 
         diversity = ½ ∫_S |p − q|        correlation = ½ ∫_T √(pq) Σ_y |p(y|z) − q(y|z)|
 
-    Features have a row for each example; labels are whole numbers or text. See docs/shift.md.
+    Features have a row for each example; labels are whole numbers or text. A correlation shift below the result's
+    `correlation_detection_limit` often reads 0. The 95% intervals leave out patterns that the classifiers fail to
+    learn, and count a tail beyond odds of 10,000 to 1 as S. See docs/shift.md.
     """
     seed, most = checks.integer(0)(seed, "seed"), checks.integer(FEWEST_OF_A_SIDE)(max_examples, "max_examples")
-    (xa, ya), (xb, yb) = _checked(features_a, labels_a, "a"), _checked(features_b, labels_b, "b")
+    xa, ya = _checked(features_a, labels_a, "a")
+    xb, yb = _checked(features_b, labels_b, "b")
     if xa.shape[1] != xb.shape[1]:
         raise BadInput(f"features_a has {xa.shape[1]} columns and features_b {xb.shape[1]}; give both the same ones.")
     if ya.dtype.kind != yb.dtype.kind:

@@ -17,6 +17,11 @@ FORMAT, FOLDER = 1, "shifts"
 LISTS = ("train_domains", "test_domains")
 IDENTITY = ("Dataset", "data_name", *LISTS, "data_options", "features")  # the keys that tell saved files apart
 LONGEST_STEM = 100
+COLUMNS = (*SHIFTS, "detection limit")
+NOTE = (
+    "A correlation shift below the detection limit often reads 0; more examples lower the limit.\n"
+    "The intervals leave out patterns that the classifiers miss, and take odds beyond 10,000 to 1 as no overlap."
+)
 
 
 def record(comparison: Comparison, settings: Settings, seed: int, most: int) -> dict[str, Any]:
@@ -55,24 +60,29 @@ def stem(content: dict[str, Any]) -> str:
 def as_text(comparison: Comparison) -> str:
     shift = comparison.shift
     assert shift.noise_floor is not None
-    sides = [
-        f"{', '.join(map(shown, names))} ({count:,} examples)"
-        for names, count in zip((comparison.train, comparison.test), shift.examples, strict=True)
-    ]
-    tables = [[["", *SHIFTS], ["shift (95% interval)", *_cells(shift)], ["noise floor", *_cells(shift.noise_floor)]]]
+    sides = []
+    for names, count in zip((comparison.train, comparison.test), shift.examples, strict=True):
+        sides.append(f"{', '.join(map(shown, names))} ({count:,} examples)")
+
+    tables = [[["", *COLUMNS], _row("shift (95% interval)", shift), _row("noise floor", shift.noise_floor)]]
     if comparison.pairs and len(comparison.pairs) > 1:
-        rows = [[f"{shown(a)} against {shown(b)}", *_cells(own)] for (a, b), own in comparison.pairs.items()]
-        tables.append([["pair", *SHIFTS], *rows])
-    within = {"training": comparison.spread(comparison.train), "test": comparison.spread(comparison.test)}
-    spreads = [
-        [f"{side} domains", *("mean {mean:.3f}, max {max:.3f}".format(**spread[kind]) for kind in SHIFTS)]
-        for side, spread in within.items()
-        if spread
-    ]
-    tables += [[["spread within", *SHIFTS], *spreads]] if spreads else []
-    widths = [max(len(row[column]) for table in tables for row in table) + 3 for column in range(3)]
-    texts = ["\n".join("".join(map(str.ljust, row, widths)).rstrip() for row in table) for table in tables]
-    return "\n\n".join([" against ".join(sides), *texts])
+        rows = [_row(f"{shown(a)} against {shown(b)}", own) for (a, b), own in comparison.pairs.items()]
+        tables.append([["pair", *COLUMNS], *rows])
+    rows = []
+    for side, names in (("training", comparison.train), ("test", comparison.test)):
+        if spread := comparison.spread(names):
+            cells = ["mean {mean:.3f}, max {max:.3f}".format(**spread[kind]) for kind in SHIFTS]
+            rows.append([f"{side} domains", *cells, ""])
+    if rows:
+        tables.append([["spread within", *SHIFTS, ""], *rows])
+
+    all_rows = [row for table in tables for row in table]
+    widths = [max(map(len, column)) + 3 for column in zip(*all_rows, strict=True)]
+    paragraphs = [" against ".join(sides)]
+    for table in tables:
+        lines = ["".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join([*paragraphs, NOTE])
 
 
 def shown(name: str) -> str:
@@ -80,13 +90,14 @@ def shown(name: str) -> str:
     return name if name.isprintable() and name.strip() else repr(name)
 
 
-def _cells(reading: Reading | None) -> list[str]:
+def _row(label: str, reading: Reading | None) -> list[str]:
     if reading is None:
-        return ["too few examples"] * 2
-    return [
-        "{:.3f} ({:.3f} to {:.3f})".format(getattr(reading, kind), *getattr(reading, f"{kind}_interval"))
-        for kind in SHIFTS
-    ]
+        return [label, "too few examples", "too few examples", ""]
+    cells = [label]
+    for kind in SHIFTS:
+        low, high = getattr(reading, f"{kind}_interval")
+        cells.append(f"{getattr(reading, kind):.3f} ({low:.3f} to {high:.3f})")
+    return [*cells, f"{reading.correlation_detection_limit:.3f}"]
 
 
 def _reading(reading: Reading) -> dict[str, Any]:

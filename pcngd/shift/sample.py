@@ -1,4 +1,4 @@
-"""From two sides' examples to one sample: classes balanced by weight, columns scaled, folds dealt."""
+"""From two sides' examples to one sample: classes balanced by weight, columns scaled, folds assigned."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -86,19 +86,21 @@ def shared_classes(sides: tuple[Side, Side], names: list[str]) -> np.ndarray:
     return shared
 
 
-def check_limit(most: int, classes: int) -> None:
-    if most < (needed := FEWEST_OF_A_CLASS * classes):
-        raise BadInput(f"a limit of {most} examples is too low for {classes} classes; allow {needed} or more.")
+def check_limit(limit: int, classes: int) -> None:
+    needed = FEWEST_OF_A_CLASS * classes
+    if limit < needed:
+        raise BadInput(f"a limit of {limit} examples is too low for {classes} classes; allow {needed} or more.")
 
 
-def thinned(labels: np.ndarray, weights: np.ndarray, most: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The places and weights of at most `most` examples. The classes take turns, so a rare one loses none."""
+def thinned(labels: np.ndarray, weights: np.ndarray, limit: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places and weights of at most `limit` examples. The classes take turns, so a rare one loses none."""
     places = _by_class(labels, seed)
     turns = np.arange(len(places)) - np.searchsorted(labels[places], labels[places])
-    kept = np.sort(places[np.argsort(turns, kind="stable")[:most]])
+    kept = np.sort(places[np.argsort(turns, kind="stable")[:limit]])
     # Those that stay carry the weight of their class.
-    before, after = (np.bincount(labels[part], weights[part])[labels[kept]] for part in (places, kept))
-    return kept, weights[kept] * before / after
+    before = np.bincount(labels[places], weights[places])
+    after = np.bincount(labels[kept], weights[kept])
+    return kept, weights[kept] * before[labels[kept]] / after[labels[kept]]
 
 
 def halves(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -118,7 +120,10 @@ def sample_of(sides: tuple[Side, Side], random: np.random.Generator) -> Sample:
     weights = np.concatenate([side.weights for side in sides])
     order = random.permutation(len(labels))  # so that ties between examples fall at random
     features = _scaled(np.concatenate([side.features for side in sides]))[order]
-    return _dealt(Sample(features, labels[order], numbers[order], weights[order], np.empty(0), len(classes)))
+    sample = Sample(features, labels[order], numbers[order], weights[order], np.empty(0), len(classes))
+    folds = np.empty(len(labels), dtype=np.int64)
+    folds[np.argsort(sample.cells, kind="stable")] = np.arange(len(folds)) % FOLDS  # stratified by cell
+    return replace(sample, folds=folds, weights=sample.balanced(sample.weights))
 
 
 def with_shuffled_sides(sample: Sample, random: np.random.Generator) -> Sample:
@@ -130,20 +135,15 @@ def with_shuffled_sides(sample: Sample, random: np.random.Generator) -> Sample:
     return replace(sample, features=sample.features[order])
 
 
-def _dealt(sample: Sample) -> Sample:
-    folds = np.empty(len(sample.labels), dtype=np.int64)
-    folds[np.argsort(sample.cells, kind="stable")] = np.arange(len(folds)) % FOLDS
-    return replace(sample, folds=folds, weights=sample.balanced(sample.weights))
-
-
 def _scaled(features: np.ndarray) -> np.ndarray:
     """Each column keeps its order, so neither shift changes. Outliers do not set its scale."""
     scaled = np.empty(features.shape, dtype=np.float32)
     for start in range(0, features.shape[1], 64):
         block = np.ascontiguousarray(features[:, start : start + 64].T, dtype=np.float64)
         block /= np.abs(block).max(1, keepdims=True).clip(min=np.finfo(float).tiny)  # its squares cannot overflow
-        ends = len(features) // 200
-        low, high = np.sort(block)[:, [ends, -1 - ends]].T[..., None]
+        trimmed = len(features) // 200
+        ordered = np.sort(block)
+        low, high = ordered[:, trimmed, None], ordered[:, -1 - trimmed, None]
         inner = np.where(high > low, block.clip(low, high), block)
         deviation = inner.std(1, keepdims=True)
         block = (block - inner.mean(1, keepdims=True)) / np.where(deviation > 0, deviation, 1)

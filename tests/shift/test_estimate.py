@@ -13,9 +13,9 @@ from scipy import stats
 import pcngd
 from benchmarks import shift as known
 from pcngd.errors import BadInput
-from pcngd.shift.blend import ALONE, Blend
-from pcngd.shift.readings import Readings
+from pcngd.shift.integrals import Integrals
 from pcngd.shift.sample import Side, sample_of, thinned
+from pcngd.shift.stacking import ALONE, Stack
 
 
 def measure(*sides, **options):
@@ -51,9 +51,9 @@ def test_diversity_survives_a_classifier_whose_odds_level_out():
     labels, weights = np.arange(10_000) % 2, np.ones(10_000)
     a, b = (Side("", random.normal(sign * distance / 2, 1, (10_000, 1)), labels, weights) for sign in (-1, 1))
     sample = sample_of((a, b), random)
-    timid = Blend(np.tanh(sample.features[:, 0].astype(float)), np.full((20_000, 2, 2), 0.5), labels_differ=False)
+    timid = Stack(np.tanh(sample.features[:, 0].astype(float)), np.full((20_000, 2, 2), 0.5), gain=0)
     beyond = stats.norm.sf(ALONE, distance**2 / 2, distance)  # the true log odds are Gaussian
-    assert Readings(sample, timid).shifts(sample.weights)[0] == pytest.approx(beyond, abs=0.03)
+    assert Integrals(sample, timid).shifts(sample.weights)[0] == pytest.approx(beyond, abs=0.03)
 
 
 def test_class_priors_alone_are_no_shift():
@@ -70,14 +70,46 @@ def test_swapping_the_sides_changes_nothing_but_their_order():
     assert np.array_equal(one.histogram, other.histogram[::-1, :, ::-1])
 
 
-def test_the_interval_is_as_wide_as_sampling_makes_it_and_shuffled_sides_read_nothing():
+def test_the_interval_is_a_little_wider_than_sampling_makes_it_and_shuffled_sides_read_nothing():
     case = known.discrete([[[0.8, 0.2], [0.2, 0.8]], [[0.3, 0.7], [0.7, 0.3]]])
     shift = pcngd.measure_shift(*case.sides(1000, seed=0))
     low, high = shift.correlation_interval
     assert low < case.correlation < high
     # The estimate is the difference of two proportions.
-    assert (high - low) / 2 == pytest.approx(1.96 * np.sqrt((0.8 * 0.2 + 0.3 * 0.7) / 1000), rel=0.2)
+    sampling = 1.96 * np.sqrt((0.8 * 0.2 + 0.3 * 0.7) / 1000)
+    assert sampling < (high - low) / 2 < 1.5 * sampling
     assert shift.noise_floor.correlation <= 0.02 < shift.noise_floor.correlation_interval[1] < 0.1
+
+
+def test_the_interval_covers_an_edge_that_the_classifiers_blur():
+    case = known.rotated(known.with_noise(known.boxes(0.5, 1), 5))
+    shifts = known.trials(case, range(4))
+    assert all(shift.diversity < case.diversity - 0.01 for shift in shifts)
+    assert known.covered(case, shifts, "diversity") >= 3 and known.covered(case, shifts, "correlation") >= 3
+
+
+@pytest.mark.parametrize("count", [500, 8000])
+def test_the_detection_limit_is_four_standard_errors_and_a_zero_reading_does_not_rule_it_out(count):
+    shift = measure(*known.flipped_column(0).sides(count, seed=0))
+    error = np.sqrt(2 * 0.2 * 0.8 / count)  # of the difference of two proportions
+    assert shift.correlation_detection_limit == pytest.approx(4 * error, rel=0.1)
+    assert shift.correlation == 0 and shift.correlation_interval[1] >= shift.correlation_detection_limit
+
+
+def test_a_shift_at_the_detection_limit_is_mostly_found_and_one_of_a_quarter_of_it_mostly_is_not():
+    def times_found(amount):
+        return sum(measure(*known.flipped_column(amount).sides(1000, seed)).correlation > 0 for seed in range(10))
+
+    limit = measure(*known.flipped_column(0).sides(1000, seed=0)).correlation_detection_limit
+    assert times_found(limit) >= 6 and times_found(limit / 4) <= 2
+
+
+def test_labels_without_noise_have_a_detection_limit_of_a_few_examples():
+    labels = np.arange(1000) % 2
+    limit = measure(labels, labels, labels, labels).correlation_detection_limit
+    flipped = labels ^ (np.arange(1000) < 1000 * limit)
+    assert 0.005 < limit < 0.02
+    assert measure(labels, labels, flipped, labels).correlation == pytest.approx(limit, rel=0.2)
 
 
 def test_units_and_an_outlier_do_not_matter():

@@ -51,6 +51,16 @@ def test_domains_pool_with_equal_weight_and_pairs_show_what_pooling_hides(data, 
     assert np.asarray(Image.open(picture)).std() > 0
 
 
+def test_every_reading_comes_with_its_detection_limit_as_json_and_as_text(data, capsys):
+    arguments = ["Arrays", str(data), "--train-domains", "a,b", "--test-domains", "../$c$", "--max-examples", "200"]
+    result, _ = shift(capsys, *arguments)
+    limits = [reading["correlation_detection_limit"] for reading in (result, result["noise_floor"], *result["pairs"])]
+    assert main(["shift", *arguments]) == 0
+    out = capsys.readouterr().out
+    assert [line.split()[-1] for line in out.splitlines() if " to 0." in line] == [f"{one:.3f}" for one in limits]
+    assert len(limits) == 5 and min(limits) > 0 and "intervals leave out" in out
+
+
 def test_a_domain_on_both_sides_is_halved(data, capsys):
     result, err = shift(capsys, "Arrays", data, "--train-domains", "b", "--test-domains", "b")
     assert result["examples"] == [1000, 1000] and "both sides" in err
