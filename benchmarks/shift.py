@@ -256,7 +256,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("DataFolder")
     parser.add_argument("--only", choices=["made-up", "detection", "real", "time"])
-    parser.add_argument("--seed", type=int, default=2000, help="the first seed")
+    parser.add_argument("--seed", type=int, default=3000, help="the first seed")
     parser.add_argument("--repeats", type=int, default=40, help="seeds for each made-up case")
     given = parser.parse_args()
     seeds = range(given.seed, given.seed + given.repeats)
