@@ -60,6 +60,12 @@ class Run:
     def at(self, rate: float, replica: int) -> "Run":
         return replace(self, variables=self.variables | {"LR": f"{rate:g}", "SampleIndex": str(replica)})
 
+    def with_options(self, *more: str) -> "Run":
+        return replace(self, options=(*self.options, *more))
+
+    def has_validation_data(self) -> bool:
+        return self.settings().data.valid_from != "none"
+
     def settings(self) -> Settings:
         params = read_command_line(self.words(), MainBlock.DEFAULTS)
 
@@ -72,8 +78,6 @@ class Run:
         settings = self.settings()
         if self.first_guess is None:
             return run_path(settings).relative_to(settings.run.FolderName).as_posix()
-        if settings.data.valid_from == "none":
-            raise BadInput("LR=auto chooses on validation data; give a rate, or use --valid-from train.")
         at_auto = setting_path(replace(settings, training=settings.training.replaced(LR="auto")))
         return (at_auto / f"Sample{self.replica}").as_posix()
 
@@ -94,7 +98,7 @@ def runs_of(listed: Sequence[str], vary: str, options: Sequence[str], seed: int 
             run = Run(variables, varied, tuple(options), seed)
             sets_measurements = any(word.startswith(("--measure", "--even-")) for word in (*given, *varied))
             if variables["LR"].lower().startswith("auto") and not sets_measurements:
-                run = replace(run, options=(*options, "--even-measurements", EVEN_MEASUREMENTS))
+                run = run.with_options("--even-measurements", EVEN_MEASUREMENTS)
             yield run
 
 

@@ -52,6 +52,7 @@ class Sweep:
         try:
             if run.first_guess is not None:
                 run = run.at(self._winner(name, prefix), run.replica)
+                run = run if run.has_validation_data() else self._with_shift_of_winner(name, run)
                 started = time.monotonic()
             self.statuses[label] = status = self._launch(run, prefix)
         except TrialFailed as failure:
@@ -91,7 +92,15 @@ class Sweep:
             raise TrialFailed(self.statuses.get(next(r for n, r in self.runs.items() if n.startswith(key)).label(), 1))
         return winner
 
+    def _with_shift_of_winner(self, name: str, run: Run) -> Run:
+        """A run without validation data cannot choose its own."""
+        found = self.plan.searches[name.rpartition("/")[0]]
+        tau = files.read_metrics(self.root / found["trials"][f"{found['winner']:g}"])[-1].get("shifted/tau")
+        is_open = tau is not None and run.settings().measuring.logit_shift is None
+        return run.with_options(f"--logit-shift={tau}") if is_open else run
+
     def _search(self, key: str, run: Run, prefix: str) -> float | None:
+        run = run if run.has_validation_data() else run.with_options("--valid-from", "train")
         with self.plan.editing() as plan:
             replica = plan.searches.setdefault(key, {"replica": run.replica, "trials": {}, "winner": None})["replica"]
 

@@ -41,4 +41,9 @@ class MeasuringOptions(Options):
         None, "training examples behind the gradient measures; 0: none; default: all, where that is cheap", integer(0)
     )
     train_sample: int | None = unnamed(None, "training examples behind the train/ measures; default: all", integer(1))
+    logit_shift: float | None = unnamed(
+        None,
+        "the τ of the shifted/ measures; default: the best on validation data",
+        checks.number(lambda _: True, "a number"),
+    )
     tau_threshold: float = unnamed(0.7, "tau counts the steps until macro recall reaches this", fraction)

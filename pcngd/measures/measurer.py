@@ -16,7 +16,7 @@ from pcngd.errors import BadInput, notice
 from pcngd.gradients.microbatches import share_of
 from pcngd.gradients.weighting import same_draws_afterwards
 from pcngd.measures.class_gradients import ClassGradients, even_sample, sample_rows
-from pcngd.measures.predictions import Predictions, predict, prediction_measures
+from pcngd.measures.predictions import Predictions, predict, prediction_measures, shifted_scores
 from pcngd.measures.weights import WeightMeasures, length
 from pcngd.networks.anatomy import evaluating
 from pcngd.store import dynamics
@@ -28,7 +28,7 @@ SHARE_OF_TRAINING = 0.08
 # or this many multiply-adds (a second or two of a CPU), whichever is more.
 ALWAYS_AFFORDABLE = 6e10
 FEWEST, MOST = 6, 30
-KEPT = ("gradient_sample", "train_sample", "tau_threshold")
+KEPT = ("gradient_sample", "train_sample", "logit_shift", "tau_threshold")
 
 
 class Measurer:
@@ -76,7 +76,9 @@ class Measurer:
         }
         with evaluating(trainer.model), trainer.machine.autocast():
             splits = {name: self._predict(name) for name in trainer.splits}
-            row |= prediction_measures(splits, counts, dynamics.rarest(counts)) | self.gradients.measure()
+            row |= prediction_measures(splits, counts, dynamics.rarest(counts))
+            row |= shifted_scores(splits["valid"], splits["test"], counts, self.options.logit_shift)
+            row |= self.gradients.measure()
         self.validation = splits["valid"]
         row |= {"weights/step_norm": self.step_norm} | self.weights.measure()
         row |= trainer.own_measures({name: split.predicted == split.targets for name, split in splits.items()})

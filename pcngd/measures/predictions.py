@@ -86,7 +86,7 @@ def prediction_measures(splits: dict[str, Predictions], counts: Sequence[int], r
     if len(counts) == 2 and test.log_probabilities is not None:
         odds = test.log_probabilities[:, rarest] - test.log_probabilities[:, 1 - rarest]
         measures["test/precision_at_recall"] = precision_at_recall(test.targets == rarest, odds)
-    return measures | _feature_measures(splits["train"]) | shifted_scores(splits["valid"], test, counts)
+    return measures | _feature_measures(splits["train"])
 
 
 def class_scores(split: Predictions, classes: int) -> Measures:
@@ -142,10 +142,13 @@ def precision_at_recall(is_positive: Tensor, scores: Tensor) -> Tensor | None:
     return hits.double() / flagged
 
 
-def shifted_scores(valid: Predictions, test: Predictions, counts: Sequence[int]) -> Measures:
-    """After τ·log prior is taken from the logits, with the τ that is best on validation data (Menon et al., 2021)."""
+def shifted_scores(
+    valid: Predictions, test: Predictions, counts: Sequence[int], given: float | None = None
+) -> Measures:
+    """After τ·log prior is taken from the logits (Menon et al., 2021). τ is given, or the best on validation data."""
     keys = [f"shifted/{name}" for name in ("tau", "valid_macro_recall", "test_macro_recall", "test_recall")]
-    if valid.log_probabilities is None or test.log_probabilities is None or not len(valid.targets):
+    can_choose = valid.log_probabilities is not None and len(valid.targets) > 0
+    if test.log_probabilities is None or (given is None and not can_choose):
         return dict.fromkeys(keys)
     log_prior = F.normalize(torch.tensor(counts, dtype=torch.float64), p=1, dim=0).log().numpy()
 
@@ -155,11 +158,13 @@ def shifted_scores(valid: Predictions, test: Predictions, counts: Sequence[int])
         correct = torch.bincount(split.targets[predicted == split.targets], minlength=len(counts))
         return correct.double() / torch.bincount(split.targets, minlength=len(counts))
 
-    taus = SHIFTS if valid.log_probabilities.numel() < MOST_RANKED // len(SHIFTS) else [0, 0.5, -0.5, 1, 1.5, 2]
-    on_valid = torch.stack([recall(valid, tau).nanmean() for tau in taus])
-    tau = taus[int(on_valid.argmax())]
-    on_test = recall(test, tau)
-    return dict(zip(keys, (torch.tensor(float(tau)), on_valid.max(), on_test.nanmean(), on_test), strict=True))
+    if given is not None:
+        tau = given
+    else:
+        taus = SHIFTS if len(valid.targets) * len(counts) < MOST_RANKED // len(SHIFTS) else [0, 0.5, -0.5, 1, 1.5, 2]
+        tau = max(taus, key=lambda one: float(recall(valid, one).nanmean()))
+    on_valid, on_test = recall(valid, tau).nanmean() if can_choose else None, recall(test, tau)
+    return dict(zip(keys, (torch.tensor(float(tau)), on_valid, on_test.nanmean(), on_test), strict=True))
 
 
 def _feature_measures(train: Predictions) -> Measures:

@@ -125,7 +125,7 @@ def _load(model: nn.Module, path: Path, name: str, fix: str = "restore its defin
 
 def _start_from(model: nn.Module, settings: Settings, data: Data) -> str:
     network, classes = settings.network, len(data.names)
-    folder = first_stage(Path(network.init_from or ""), settings.run.SampleIndex)
+    folder = first_stage(Path(network.init_from or ""), settings.run.SampleIndex, settings.data.valid_from)
     config = config_of_finished_run(folder)
     if config["classes"] != data.names:
         raise BadInput(f"{folder} has other classes, or another order of them; give this run its data options.")
@@ -133,6 +133,8 @@ def _start_from(model: nn.Module, settings: Settings, data: Data) -> str:
         raise BadInput(
             f"--loss ldam has a last layer of its own; give both {folder} and this run that loss, or neither."
         )
+    if settings.data.valid_from == "train" and config.get("valid_from") != "train":
+        raise BadInput(f"{folder} trained on this run's validation examples; give both runs one --valid-from.")
     if config["preprocessing"] != data.preprocessing:
         notice(f"{folder} standardised its inputs by other training examples than this run's.")
     model.to(torch.float64 if settings.machine.precision == "fp64" else torch.float32)
@@ -145,14 +147,15 @@ def _start_from(model: nn.Module, settings: Settings, data: Data) -> str:
     return provenance.weights_digest(weights)
 
 
-def first_stage(place: Path, replica: int) -> Path:
+def first_stage(place: Path, replica: int, valid_from: str) -> Path:
     """A run's folder, or the same replica of the one setting below `place`. A search's losers do not count."""
     if (place / files.CONFIG).exists():
         return place
-    losers = {path.resolve() for path in Plan(place).losing_trials()}
-    runs = [
-        path.parent for path in place.glob(f"**/Sample{replica}/{files.CONFIG}") if path.parent.resolve() not in losers
-    ]
+    plan = Plan(place)
+    losers = set(plan.losing_trials()) - set(plan.winning_trials())
+    runs = [path.parent for path in place.glob(f"**/Sample{replica}/{files.CONFIG}") if path.parent not in losers]
+    if len(runs) > 1:  # a search on held-out examples starts from the run that held them out too
+        runs = [run for run in runs if files.read_config(run).get("valid_from", "test") == valid_from] or runs
     if len(runs) != 1:
         found = f"{len(runs)} runs, such as {runs[0]}" if runs else "no run"
         raise BadInput(

@@ -2,7 +2,8 @@
 
 `runs` goes by a run's folder, relative to the plan. A run that waits for a search has LRauto in that name.
 `searches` goes by the folder of the setting at LRauto, and holds the `replica` that was searched on, the
-`trials` (from each rate to its run's folder) and the `winner`, a rate or null.
+`trials` (from each rate to its run's folder) and the `winner`, a rate or null. For runs without validation data, the
+trials hold theirs out of training, and so are never among the `runs`.
 """
 
 import json
@@ -44,6 +45,10 @@ class Plan:
         """They have done their job wherever they stopped, unless a sweep also asked for them by their rate."""
         names = (name for search in self.searches.values() for name in search["trials"].values())
         return [self.root / name for name in names if name not in self.runs]
+
+    def winning_trials(self) -> list[Path]:
+        ended = (search for search in self.searches.values() if search["winner"] is not None)
+        return [self.root / search["trials"][f"{search['winner']:g}"] for search in ended]
 
     def states(self) -> dict[str, str]:
         """Of the planned runs, and of those that were made without a plan."""

@@ -10,9 +10,14 @@ import time
 
 import pytest
 import runs
+import torch
 
+import MainBlock
 from pcngd import cli
 from pcngd.cli.board import short_names
+from pcngd.cli.jobs import Jobs
+from pcngd.cli.sweep import sweep as run_sweep
+from pcngd.store.plan import Plan
 
 STAND_IN = """
 import json, os, sys, time
@@ -143,7 +148,6 @@ def test_a_signal_stops_the_whole_sweep(sweep, jobs, send, number):
         (["1", "1"], {"Seed": "abc"}, "Seed must be"),
         *((["1", "1"], {"Vary": vary}, "Vary") for vary in ("momentum", "momentum=|", "seed=1|2", "loss=a loss=b")),
         (["1", "2"], {"Dataset": "Digts", "LR": "0.1 0.2"}, "Did you mean Digits?"),
-        (["1", "2", "--valid-from", "none"], {"LR": "auto"}, "--valid-from train"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(sweep, words, variables, message):
@@ -171,10 +175,24 @@ def test_a_real_sweep_pairs_its_rules_skips_what_is_finished_and_knows_where_it_
     assert runs.contents(results) == before and counts(results, capsys) == [2, 2, 0, 0, 0]
 
 
-def test_lr_auto_brackets_its_winner_runs_the_other_replicas_there_and_resumes(sweep, capsys):
-    words, results = ["--steps", "40", *SMALL], sweep.work / "Results"
-    status, output = sweep("1", "2", *words, LR="auto:1", Seed="1", real=True)
-    assert status == 0, output
+@pytest.fixture
+def search_into(tmp_path, monkeypatch):
+    """A sweep at LR=auto:1 whose runs stay in this process, since a search makes many."""
+    monkeypatch.setattr(Jobs, "run", lambda self, command, prefix: MainBlock.main(command[2:]))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def sweep(name, replicas, algorithm, *options):
+        settings = [str(tmp_path / name), "Digits", "MultiPerceptron", "-", "auto:1", "64", "0", "0", algorithm, "10"]
+        listed = [word for replica in replicas for word in (str(replica), *settings)]
+        assert run_sweep(listed, "1", "1", "", ["--wandb", "off", *options]) == 0
+        return tmp_path / name
+
+    return sweep
+
+
+def test_lr_auto_brackets_its_winner_runs_the_other_replicas_there_and_resumes(search_into, capsys):
+    results = search_into("Results", [1, 2], "PCNSGD+O", "--steps", "40")
+    assert "Trying" in capsys.readouterr().out
     (second,) = results.rglob("Sample2")
     trials = {runs.config(path)["LR"]: runs.metrics(path) for path in results.rglob("Sample1")}
     winner = runs.config(second)["LR"]
@@ -183,10 +201,26 @@ def test_lr_auto_brackets_its_winner_runs_the_other_replicas_there_and_resumes(s
         min(trials) < winner < max(trials) and best[winner] == max(best.values()) and trials[winner][-1]["step"] == 40
     )
     assert counts(results, capsys) == [2, 2, 0, 0, 0]
-    status, output = sweep("2", "3", *words, LR="auto:1", real=True)
-    assert status == 0 and "Trying" not in output and counts(results, capsys) == [3, 3, 0, 0, 0]
+    search_into("Results", [2, 3], "PCNSGD+O", "--steps", "40")
+    assert "Trying" not in capsys.readouterr().out and counts(results, capsys) == [3, 3, 0, 0, 0]
 
 
 def test_tensorboards_names_keep_what_tells_the_runs_apart():
     folders = [f"CIFAR10_imbalance-10/CNN_GF0_DP0/{rule}_BS64/Sample1" for rule in ("SGD_LR0.1", "PCNSGD+O_LR0.3")]
     assert short_names(folders) == ["SGD LR0.1/1", "PCNSGD+O LR0.3/1"]
+
+
+def test_without_validation_data_the_search_holds_examples_out_and_its_winner_trains_on_all(search_into, tmp_path):
+    def sweep_into(name, algorithm, *options):
+        plan = Plan(search_into(name, [1], algorithm, "--steps", "12", "--valid-from", "none", *options))
+        ((final,), (winner,)) = [plan.root / run for run in plan.runs], plan.winning_trials()
+        return final, winner
+
+    final, winner = sweep_into("first", "SGD")
+    assert runs.config(final)["LR"] == runs.config(winner)["LR"]
+    assert sum(runs.config(winner)["class_counts"]) < sum(runs.config(final)["class_counts"])
+    assert {row["shifted/tau"] for row in runs.metrics(final)} == {runs.metrics(winner)[-1]["shifted/tau"]}
+    second_stages = sweep_into("second", "SGD+O", "--init-from", str(tmp_path / "first"), "--retrain-head")
+    for first, second in zip((final, winner), second_stages, strict=True):
+        before, after = (next(iter(torch.load(run / "weights.pt").values())) for run in (first, second))
+        assert torch.equal(before, after)

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Two classes of CIFAR-10, with 5,000 and 714 examples.
+# shellcheck source=experiments/set-ups/budgets.sh
+. "$(dirname -- "$0")/budgets.sh"
+
+export Dataset=CIFAR10 Imbalance=7 BS=64
+compare --classes automobile,truck --measurements 60
+
+if [ "$size" = cpu ]; then  # the rules that pass over all examples, which a CPU affords only here
+    Algorithm=PCNSGD+R sweep --classes automobile,truck --refresh 20 --steps 2000 --measurements 60 \
+        --even-measurements 10 "${cheap_measures[@]}"
+    FolderName=$FolderName-whole-set Algorithm="GD PCNGD BISECTION" LR=auto:0.1 BS=256 sweep \
+        --classes automobile,truck --steps 120 --measure-every 2 "${cheap_measures[@]}"
+fi

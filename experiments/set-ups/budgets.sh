@@ -1,0 +1,21 @@
+# How the rules are compared on each of the authors' set-ups. Arguments are the options that make the data.
+
+# shellcheck source=experiments/study.sh
+. "$(dirname -- "${BASH_SOURCE[0]}")/../study.sh"
+
+cheap_measures=(--train-sample 1000 --gradient-sample 0)
+
+compare() {
+    if [ "$size" = cpu ]; then
+        Algorithm="SGD SGD+O PCNSGD PCNSGD+O" sweep --steps 2000 --measurements 30 --even-measurements 10 \
+            "${cheap_measures[@]}" "$@"
+    else
+        for network in "CNN 0" "VGG16 16" "ResNet18 16"; do
+            read -r Architecture GF <<<"$network"
+            Algorithm="SGD SGD+O PCNSGD PCNSGD+O PCNSGD+R" BS=1024 sweep --steps 20000 --measurements 60 \
+                --even-measurements 40 "$@"
+            FolderName=$FolderName-whole-set Algorithm="GD PCNGD BISECTION" BS=1024 sweep --steps 3000 \
+                --measurements 60 --even-measurements 40 "$@"
+        done
+    fi
+}

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Two classes of CIFAR-10, with 5,000 and 714 examples.
+# shellcheck source=experiments/set-ups/budgets.sh
+. "$(dirname -- "$0")/budgets.sh"
+
+export Dataset=CIFAR10 Imbalance=7 BS=64
+compare --classes horse,deer --measurements 60

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# CIFAR-100, each class 0.955 of the one before: from 500 examples to 5.
+# shellcheck source=experiments/set-ups/budgets.sh
+. "$(dirname -- "$0")/budgets.sh"
+
+export Dataset=CIFAR100 Imbalance=95.426 BS=200
+compare

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# CIFAR-100's 20 superclasses, each 0.85 of the one before: from 2,500 examples to 113.
+# shellcheck source=experiments/set-ups/budgets.sh
+. "$(dirname -- "$0")/budgets.sh"
+
+export Dataset=CIFAR100 Imbalance=21.93 BS=120
+compare --classes superclasses

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# CIFAR-10, each class 0.6 of the one before: from 5,000 examples to 50.
+# shellcheck source=experiments/set-ups/budgets.sh
+. "$(dirname -- "$0")/budgets.sh"
+
+export Dataset=CIFAR10 Imbalance=99.229 BS=120
+compare

@@ -1,0 +1,23 @@
+# What every study begins with. A study is called as
+#
+#   experiments/NAME.sh DataFolder [cpu|gpu] [options for the runner, such as --dry-run]
+#
+# and goes on where it stopped. FolderName, Jobs and Replicas ("1 3") may be set in the environment.
+
+experiments=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+size=${2:-cpu}
+if [ $# -eq 0 ] || [[ $size != [cg]pu ]]; then
+    echo "usage: $0 DataFolder [cpu|gpu] [options]" >&2 && exit 2
+fi
+export DataFolder=$1 Seed=2023 Architecture=CNN LR=auto GF=0 DP=0
+export FolderName=${FolderName:-Results/$(basename "$0" .sh)$([ "$size" = cpu ] || echo -gpu)}
+options=(--wandb off --device "$([ "$size" = cpu ] && echo cpu || echo cuda)" "${@:3}")
+
+# A run that diverges is a result, so the study goes on after one, and tells of it by its exit status.
+failed=0
+trap 'exit $(($? > failed ? $? : failed))' EXIT
+sweep() {
+    # shellcheck disable=SC2086
+    "$experiments/../PythonRunManager.sh" ${Replicas:-1 3} "$@" "${options[@]}" || failed=$?
+    [ $failed -le 1 ] || exit
+}

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# One bounded try to win the match, with its recipe. The held-out tail is too small to tell close rules apart, so this
+# explores on the validation half of the test split, with one replica.
+# shellcheck source=experiments/study.sh
+. "$(dirname -- "$0")/study.sh"
+
+export Dataset=CIFAR10 Imbalance=100 BS=120
+steps=2500
+[ "$size" = cpu ] || Architecture=ResNet32 GF=8 steps=20000
+recipe=(--define "$experiments/variants.py" --momentum 0.9 --schedule cosine --augment --steps $steps --measurements 0
+        --even-measurements 8 --train-sample 1000 --gradient-sample 0)
+
+Replicas="1 1"
+Algorithm="PCNSGD Tempered Tempered+O Thirds Bisection-batch Bisection-batch+O" sweep "${recipe[@]}"
+Algorithm="ClassMomentum ClassMomentum+O" sweep "${recipe[@]}" --momentum 0
+Algorithm="PCNSGD PCNSGD+O" sweep "${recipe[@]}" --first-rule SGD --first-steps $((steps * 3 / 5))
+Algorithm=SGD Vary="loss=cross-entropy|balanced-softmax" sweep "${recipe[@]}"
