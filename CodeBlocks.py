@@ -41,7 +41,6 @@ from pcngd.runner.assembly import assemble, stored_network
 from pcngd.runner.config import config_of
 from pcngd.runner.definitions import Definitions, run_definitions
 from pcngd.runner.naming import run_path
-from pcngd.runner.record import RunRecord
 from pcngd.runner.settings import Settings, check_params
 from pcngd.seeds import clock_seed
 from pcngd.store.folder import RunFolder
@@ -461,6 +460,9 @@ class Bricks:
         )
         measurements: Any = self.model.measurements
         config = config_of(settings, definitions(), self._measurer, digests)
+
+        from pcngd.runner.record import RunRecord  # only now: the networks and rules need torch and numpy alone
+
         self._record = RunRecord(settings, self._measurer, folder, config, measurements)
         self.loaders = self._trainer.class_loaders()
         self.folder = folder.path

@@ -168,9 +168,11 @@ def summary(results: dict[Row, dict[str, Timing]]) -> str:
     convolutional = [row for row in results if row.network != "MultiPerceptron"]
     spans = {
         "ours ÷ plain SGD, convolutional rows": [1 / ratio(row, PLAIN) for row in convolutional],
+        "the same, MultiPerceptron rows": [1 / ratio(row, PLAIN) for row in results if row not in convolutional],
         "ours with 100 classes ÷ with 2, convolutional rows": [v for r, v in growth.items() if r in convolutional],
         "the same, MultiPerceptron": [v for r, v in growth.items() if r not in convolutional],
         "the authors' method (loop, fp64) ÷ ours": [ratio(row, AUTHORS) for row in results],
+        "the same loop in fp32 ÷ ours": [ratio(row, LOOP) for row in results],
         "the best of vmap, Opacus and TorchJD ÷ ours": [ratio(row, *PEERS) for row in results],
     }
     rows = ([name, *(f"{pick(v):.2f}" for pick in (min, geometric_mean, max))] for name, v in spans.items() if v)

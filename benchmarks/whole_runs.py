@@ -1,10 +1,11 @@
 """What whole runs cost, as commands: their peak memory, their overhead, and a sweep side by side.
 
-python -m benchmarks.whole_runs DataFolder [memory] [whole-set] [overhead] [jobs]
+python -m benchmarks.whole_runs DataFolder [memory] [whole-set] [overhead] [jobs] [busy]
 """
 
 import argparse
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -80,8 +81,24 @@ def jobs(scratch: Path, data: Path) -> Lines:
     yield what, f"{alone:.0f} ÷ {together:.0f} s", alone / together
 
 
+def busy(scratch: Path, data: Path) -> Lines:
+    def steps(name: str) -> float:
+        options = "0.1 128 0 0 --imbalance 10 --steps 3000 --algorithm PCNSGD --wandb off"
+        run_command(main_block(scratch / name, "Digits", "MultiPerceptron", data, options))
+        return float(read_metrics(next((scratch / name).rglob("Sample1")))[-1]["seconds"])
+
+    alone = steps("alone")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            beside = steps("beside")
+        finally:
+            neighbour.kill()
+    what = "a small run's steps with one core busy ÷ alone: PCNSGD, MultiPerceptron, Digits"
+    yield what, f"{beside:.1f} ÷ {alone:.1f} s", beside / alone
+
+
 def main() -> None:
-    parts = {"memory": memory, "whole-set": whole_set, "overhead": overhead, "jobs": jobs}
+    parts = {"memory": memory, "whole-set": whole_set, "overhead": overhead, "jobs": jobs, "busy": busy}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("DataFolder", type=Path, help="where CIFAR-10 is, or gets downloaded to")
     parser.add_argument("parts", nargs="*", default=list(parts))

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcngd.data import white_of
-from pcngd.data.feature_cache import features_of
 from pcngd.data.on_device import Decoder
 from pcngd.data.options import DataOptions
 from pcngd.data.prepare import Data, prepare
@@ -196,4 +195,7 @@ def _features(examples: Examples, backbone: Backbone, statistics: dict[str, Any]
     digest = hashlib.sha256(repr(facts).encode())
     for tensor in backbone.state_dict().values():
         digest.update(tensor.cpu().numpy().tobytes())
+
+    from pcngd.data.feature_cache import features_of  # only now: it needs more than torch and numpy
+
     return features_of(examples, f"{backbone.card.name}-{digest.hexdigest()[:16]}", compute)
