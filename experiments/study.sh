@@ -2,14 +2,14 @@
 #
 #   experiments/NAME.sh DataFolder [cpu|gpu] [options for the runner, such as --dry-run]
 #
-# and goes on where it stopped. FolderName, Jobs and Replicas ("1 3") may be set in the environment.
+# and goes on where it stopped. FolderName, Jobs, LR and Replicas ("1 3") may be set in the environment.
 
 experiments=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 size=${2:-cpu}
 if [ $# -eq 0 ] || [[ $size != [cg]pu ]]; then
     echo "usage: $0 DataFolder [cpu|gpu] [options]" >&2 && exit 2
 fi
-export DataFolder=$1 Seed=2023 Architecture=CNN LR=auto GF=0 DP=0
+export DataFolder=$1 Seed=2023 Architecture=CNN LR=${LR:-auto} GF=0 DP=0
 export FolderName=${FolderName:-Results/$(basename "$0" .sh)$([ "$size" = cpu ] || echo -gpu)}
 options=(--wandb off --device "$([ "$size" = cpu ] && echo cpu || echo cuda)" "${@:3}")
 

@@ -8,6 +8,7 @@ import pytest
 import runs
 
 import MainBlock
+from docs import options
 
 PAGES = [runs.ROOT / "README.md", *sorted((runs.ROOT / "docs").glob("*.md"))]
 
@@ -34,3 +35,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
             if heading:
                 titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
                 assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_options_page_is_what_the_code_declares():
+    assert options.PAGE.read_text(encoding="utf-8") == options.page(), "run `python -m docs.options`"

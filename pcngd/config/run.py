@@ -44,6 +44,6 @@ class MeasuringOptions(Options):
     logit_shift: float | None = unnamed(
         None,
         "the τ of the shifted/ measures; default: the best on validation data",
-        checks.number(lambda _: True, "a number"),
+        checks.finite,
     )
     tau_threshold: float = unnamed(0.7, "tau counts the steps until macro recall reaches this", fraction)
