@@ -21,7 +21,7 @@ def cells(name: str, option: Option) -> list[str]:
 
 
 def page() -> str:
-    parts, listed = [HEAD], set()
+    parts, listed = [HEAD], set[str]()
     for title, options in sections().items():
         rows = [cells(name, option) for name, option in options.items() if name not in listed]
         parts.append(f"## {title.capitalize()}\n\n{markdown(['option', 'meaning'], rows)}\n")
