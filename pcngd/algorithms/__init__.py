@@ -5,7 +5,9 @@ These modules import torch only where they compute, so that `--help` can list th
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
+from copy import deepcopy
 from importlib import import_module
 from pkgutil import walk_packages
 from typing import Any, ClassVar
@@ -21,6 +23,12 @@ class Algorithm(Options):
     unsaved: ClassVar[tuple[str, ...]] = ()  # attributes that it can make again after resuming
     name = "this algorithm"  # as registered
     run: Any = None  # what it may know of the run; each kind has its own
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        for name in dir(type(self)):  # a list in the class's body would be shared, and missed by checkpoints
+            if isinstance(getattr(type(self), name), list | dict | set | deque) and not name.startswith("__"):
+                setattr(self, name, deepcopy(getattr(self, name)))
 
     def start(self) -> None:
         """Called once `run` is set, before any step and before a stored state is loaded."""

@@ -111,6 +111,20 @@ def with_usual_imbalance(run: Run) -> Run:
     return replace(run, variables=run.variables | {"Imbalance": USUAL_IMBALANCE}) if is_published else whole
 
 
+def without_idle_variations(runs: dict[str, Run]) -> dict[str, Run]:
+    """A list in Vary goes to the runs that it is for. One that is for none stays, and gets its notice."""
+
+    def name_in(word: str) -> str:
+        return word.partition("=")[0].removeprefix("--").replace("-", "_")
+
+    idle = {name: set(run.settings().idle) if run.varied else set() for name, run in runs.items()}
+    for_none = set.intersection(*idle.values()) if idle else set()
+    return {
+        name: replace(run, varied=tuple(word for word in run.varied if name_in(word) not in idle[name] - for_none))
+        for name, run in runs.items()
+    }
+
+
 def stored_seed(path: Path) -> int | None:
     if not path.exists():
         return None

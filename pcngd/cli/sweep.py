@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 import MainBlock
 from pcngd.cli import search
 from pcngd.cli.jobs import Jobs, Stopped
-from pcngd.cli.planning import Run, runs_of, stored_seed, with_usual_imbalance
+from pcngd.cli.planning import Run, runs_of, stored_seed, with_usual_imbalance, without_idle_variations
 from pcngd.config import checks
 from pcngd.errors import BadInput, exit_status, notice, say
 from pcngd.store import files
@@ -219,7 +219,7 @@ def _checked(listed: list[Run]) -> tuple[dict[str, Run], list[str]]:
             if str(error) not in refusals.values():
                 notice(str(error), "error")
             refusals[run.label()] = str(error)
-    return runs, list(refusals)
+    return without_idle_variations(runs), list(refusals)
 
 
 def _shared_seed(root: Path, asked: int | None) -> int:

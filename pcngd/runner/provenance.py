@@ -1,15 +1,19 @@
 """What made a run: the commit, and digests that change with a user's definitions but not with their comments."""
 
+import argparse
 import dis
 import hashlib
 import subprocess
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
 from functools import partial
+from numbers import Number
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +31,7 @@ PACKAGE = Path(pcngd.__file__).resolve().parent
 LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {str(PACKAGE)})
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
+HOLDERS = (list, tuple, deque, Mapping, partial, MethodType, property, staticmethod, classmethod, Option)
 
 
 def commit() -> str | None:
@@ -58,6 +63,11 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
 def code_digest(definition: object) -> str:
     """Of a user's instructions and the values that they read. Library code counts by its name."""
     return f"{_digest(list(_described(definition, set())))} (Python {PYTHON})"
+
+
+def surroundings_digest(algorithm: Algorithm) -> str:
+    """Of what it reads outside its own attributes. A checkpoint holds none of that, so training must not change it."""
+    return code_digest([type(algorithm), *(one for one in vars(algorithm).values() if isinstance(one, FunctionType))])
 
 
 def check_unedited(stored: Mapping[str, str], now: Mapping[str, str], folder: Path, accept_edits: bool) -> None:
@@ -103,9 +113,13 @@ def _described(value: Any, seen: set[int]) -> Iterator[Any]:
         yield value
     elif isinstance(value, Tensor | np.ndarray):
         yield value.tolist()
+    elif isinstance(value, Number | np.generic | Enum | torch.dtype):
+        yield repr(value)
+    elif isinstance(value, SimpleNamespace | argparse.Namespace):
+        yield from _described(vars(value), seen)
     elif isinstance(value, set | frozenset):
         yield sorted(map(repr, value))
-    elif isinstance(value, list | tuple | dict | partial | MethodType | property | staticmethod | classmethod | Option):
+    elif isinstance(value, HOLDERS):
         if id(value) not in seen:
             for part in _parts(value):
                 yield from _described(part, seen | {id(value)})
@@ -128,9 +142,9 @@ def _described(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _parts(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return list(value)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return [part for pair in value.items() for part in pair]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
@@ -145,6 +159,10 @@ def _is_users(definition: FunctionType | type) -> bool:
     module = sys.modules.get(definition.__module__)  # that of a --define file is gone
     if module is None or definition.__module__ == "__main__":
         return True
+    return _is_users_module(module)
+
+
+def _is_users_module(module: ModuleType) -> bool:
     return not (getattr(module, "__file__", None) or LIBRARIES[0]).startswith(LIBRARIES)
 
 
@@ -163,12 +181,15 @@ def _function(function: FunctionType, seen: set[int]) -> Iterator[Any]:
 def _code(code: CodeType, names: dict[str, Any], seen: set[int]) -> Iterator[Any]:
     instructions = [one for one in dis.get_instructions(code) if one.opname not in ("NOP", "EXTENDED_ARG")]
     offsets = [one.offset for one in instructions]
-    for one in instructions:
+    for one, following in zip(instructions, [*instructions[1:], None], strict=True):
         yield one.opname
         if isinstance(one.argval, CodeType):
             yield from _code(one.argval, names, seen)
         elif one.opname == "LOAD_GLOBAL" and one.argval in names:
-            yield from _described(names[one.argval], seen)
+            value = names[one.argval]
+            if isinstance(value, ModuleType) and _is_users_module(value) and following:  # as in `settings.POWER`
+                value = vars(value).get(following.argval)
+            yield from _described(value, seen)
         elif one.opcode in dis.hasjrel:
             yield sum(offset < one.argval for offset in offsets)
         elif one.opname == "KW_NAMES":

@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from pcngd.errors import BadInput, Interrupted, RunFailed, is_out_of_memory, say
+from pcngd.errors import BadInput, Interrupted, RunFailed, is_out_of_memory, notice, say
 from pcngd.machine import explain_lack_of_memory, explain_lost_process, threads_for
 from pcngd.measures.measurer import Measurer
 from pcngd.runner.config import check_that_processes_agree
 from pcngd.runner.dashboards import Dashboards
 from pcngd.runner.progress import Progress, closing_table
-from pcngd.runner.provenance import check_unedited
+from pcngd.runner.provenance import check_unedited, surroundings_digest
 from pcngd.runner.settings import Settings
 from pcngd.store import files
 from pcngd.store.folder import RunFolder, Stored, load_tensors
@@ -35,6 +35,7 @@ class RunRecord:
         self.writes = self.machine.rank == 0
         self.dashboards = Dashboards(settings, folder.path, config)
         self.trainer.algorithm_states()  # refuses a state that cannot be saved, before any folder is made
+        self._surroundings = {one.name: surroundings_digest(one) for one in settings.algorithms.values()}
         self.has_work = False
         self.seconds = 0.0  # spent in steps
         self._signal: int | None = None
@@ -148,6 +149,7 @@ class RunRecord:
         self._stop_if_diverged()
         if not self.trainer.weights_are_finite():
             self._diverged(self.trainer.step)
+        self._warn_of_unsaved_state()
         state = {
             "seconds": self.seconds,
             "measurements": len(self.rows),
@@ -158,6 +160,16 @@ class RunRecord:
             self.folder.save_checkpoint(self.config, state)
         self._saved_step = self.trainer.step
         self._last_checkpoint = self._lap = time.monotonic()
+
+    def _warn_of_unsaved_state(self) -> None:
+        for one in self.settings.algorithms.values():
+            if one.name in self._surroundings and self._surroundings[one.name] != surroundings_digest(one):
+                del self._surroundings[one.name]
+                notice(
+                    f"{one.name} changes a global or class variable, which no checkpoint holds, so this run would "
+                    "resume wrongly; make the rule a class, and set that variable on self in start().",
+                    "warning",
+                )
 
     def _claim(self) -> Stored:
         self.folder.acquire()

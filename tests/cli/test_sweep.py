@@ -78,8 +78,8 @@ def test_vary_runs_every_combination_once_and_an_option_that_cannot_act_repeats_
     vary = "momentum=0|0.9 --refresh=2|3"
     assert sweep("1", "1", Vary=vary, Imbalance="none", Algorithm="SGD PCNSGD+R")[0] == 0
     assert [[call[10], *call[13:-2]] for call in sweep.calls()] == [
-        [rule, f"--momentum={momentum}", f"--refresh={refresh}"]
-        for rule, refreshes in (("SGD", "2"), ("PCNSGD+R", "23"))
+        [rule, f"--momentum={momentum}", *refresh]
+        for rule, refreshes in (("SGD", [[]]), ("PCNSGD+R", [["--refresh=2"], ["--refresh=3"]]))
         for momentum in ("0", "0.9")
         for refresh in refreshes
     ]

@@ -131,11 +131,33 @@ def test_an_edited_definition_is_noticed_and_an_edited_comment_is_not(tmp_path, 
         runs.run(tmp_path / "out", status=2 * (old == "256"), steps=4, define=mine, accept_edits=True, **OWN)
 
 
-def test_an_edited_constant_that_a_weighting_reads_is_noticed(tmp_path, mine):
+@pytest.mark.parametrize(
+    ("made", "read"),
+    [
+        ("P = {}", "P"),
+        ("import types; P = types.SimpleNamespace(power={})", "P.power"),
+        ("import numpy; P = numpy.float32({})", "float(P)"),
+        ("import fractions; P = fractions.Fraction({})", "float(P)"),
+        ("import types; P = types.ModuleType('P'); P.__file__, P.power = '/mine/P.py', {}", "P.power"),
+    ],
+)
+def test_an_edited_constant_that_a_weighting_reads_is_noticed(tmp_path, mine, made, read):
     for power, status in ((0.5, 0), (0.5, 0), (0.25, 2)):
-        rule = "Rule(oversampled, lambda groups: groups.norms ** -POWER)"
-        mine.write_text(f"from CodeBlocks import *\nPOWER = {power}\nRULES['T'] = {rule}")
+        rule = f"Rule(oversampled, lambda groups: groups.norms ** -{read})"
+        mine.write_text(f"from CodeBlocks import *\n{made.format(power)}\nRULES['T'] = {rule}")
         runs.run(tmp_path / "out", status=status, steps=1, define=mine, algorithm="T")
+
+
+def test_a_list_in_the_classs_body_is_saved_and_a_global_one_gets_a_warning(tmp_path, mine, capsys):
+    rule = "class T(Rule):\n batches, seen = oversampled, []\n def weights(self, groups):\n  {0}.append(1)\n"
+    rule += "  return 1 / groups.norms / len({0})\nRULES['T'], SEEN = T, []"
+    mine.write_text("from CodeBlocks import *\n" + rule.format("self.seen"))
+    runs.run(tmp_path / "parts", steps=2, define=mine, algorithm="T")
+    parts, whole = (runs.run(tmp_path / name, steps=4, define=mine, algorithm="T") for name in ("parts", "whole"))
+    assert torch.equal(runs.weights(parts), runs.weights(whole)) and "global" not in capsys.readouterr().err
+    mine.write_text("from CodeBlocks import *\n" + rule.format("SEEN"))
+    runs.run(tmp_path / "global", steps=3, define=mine, algorithm="T")
+    assert capsys.readouterr().err.count("changes a global") == 1
 
 
 class Pictures(torch.utils.data.Dataset):
