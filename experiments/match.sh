@@ -5,11 +5,11 @@
 . "$(dirname -- "$0")/study.sh"
 . "$experiments/long_tail.sh"
 
-export Dataset=CIFAR10 Imbalance=100 BS=120
-steps=2500 second_stage=500
-[ "$size" = cpu ] || Architecture=ResNet32 GF=8 steps=20000 second_stage=4000
+export Dataset=CIFAR10 Imbalance=100 BS=60
+steps=2000 second_stage=400
+[ "$size" = cpu ] || Architecture=ResNet32 GF=8 BS=120 steps=20000 second_stage=4000
 
 for name in ${Rows:-$ROWS}; do
     row "$name" --valid-from none --momentum 0.9 --schedule cosine --augment --steps $steps \
-        --measurements 8 --even-measurements 20 --train-sample 1000 --gradient-sample 0
+        --measurements 0 --even-measurements 10 --train-sample 1000 --gradient-sample 0
 done

@@ -4,9 +4,9 @@
 # shellcheck source=experiments/study.sh
 . "$(dirname -- "$0")/study.sh"
 
-export Dataset=CIFAR10 Imbalance=100 BS=120
-steps=2500
-[ "$size" = cpu ] || Architecture=ResNet32 GF=8 steps=20000
+export Dataset=CIFAR10 Imbalance=100 BS=60
+steps=2000
+[ "$size" = cpu ] || Architecture=ResNet32 GF=8 BS=120 steps=20000
 recipe=(--define "$experiments/variants.py" --momentum 0.9 --schedule cosine --augment --steps $steps --measurements 0
         --even-measurements 8 --train-sample 1000 --gradient-sample 0)
 

@@ -7,7 +7,7 @@ cheap_measures=(--train-sample 1000 --gradient-sample 0)
 
 compare() {
     if [ "$size" = cpu ]; then
-        Algorithm="SGD SGD+O PCNSGD PCNSGD+O" sweep --steps 2000 --measurements 30 --even-measurements 10 \
+        Algorithm="SGD SGD+O PCNSGD PCNSGD+O" sweep --steps 2000 --measurements 16 --even-measurements 8 \
             "${cheap_measures[@]}" "$@"
     else
         for network in "CNN 0" "VGG16 16" "ResNet18 16"; do

@@ -4,4 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR10 Imbalance=7 BS=64
-compare --classes horse,deer --measurements 60
+compare --classes horse,deer --measurements 40

@@ -3,5 +3,5 @@
 # shellcheck source=experiments/set-ups/budgets.sh
 . "$(dirname -- "$0")/budgets.sh"
 
-export Dataset=CIFAR100 Imbalance=21.93 BS=120
+export Dataset=CIFAR100 Imbalance=21.93 BS=60
 compare --classes superclasses

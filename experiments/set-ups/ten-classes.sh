@@ -3,5 +3,5 @@
 # shellcheck source=experiments/set-ups/budgets.sh
 . "$(dirname -- "$0")/budgets.sh"
 
-export Dataset=CIFAR10 Imbalance=99.229 BS=120
+export Dataset=CIFAR10 Imbalance=99.229 BS=60
 compare
