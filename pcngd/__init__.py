@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pcngd.library.backward import BackwardResult, backward
     from pcngd.library.sampler import ClassBatchSampler
+    from pcngd.report.frame import load_results
     from pcngd.shift.library import measure_shift
 
 __version__ = "0.1.0"
-__all__ = ["BackwardResult", "ClassBatchSampler", "backward", "measure_shift"]
-_HOMES = {"ClassBatchSampler": "library.sampler", "measure_shift": "shift.library"}
+__all__ = ["BackwardResult", "ClassBatchSampler", "backward", "load_results", "measure_shift"]
+_HOMES = {"ClassBatchSampler": "library.sampler", "load_results": "report.frame", "measure_shift": "shift.library"}
 
 
 def __getattr__(name: str) -> Any:

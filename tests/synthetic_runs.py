@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 import CodeBlocks
+from pcngd.runner.command_line import command_for
 from pcngd.runner.config import described
 from pcngd.runner.naming import run_path
 from pcngd.store import files
 from pcngd.store.measures import Row
+from pcngd.store.plan import PLAN
 
 
 def write_run(
@@ -35,6 +37,7 @@ def write_run(
     config = {"format": files.FORMAT, **described(settings, CodeBlocks.definitions()), "budget": measured[-1]}
     config |= {"classes": list(names), "class_counts": counts, "data_fingerprint": f"{settings.data.Dataset}{counts}"}
     config["data_path"] = None if settings.data.reader.is_published else settings.data.DataFolder
+    config["command"] = command_for(settings)
     if metrics is None:
         rows = made_up_rows(len(names), measured, valid, test, settings.training.BS, replica)
         edit(rows)
@@ -121,6 +124,15 @@ def write_shift(
     path = root / "shifts" / f"{len(list((root / 'shifts').iterdir()))}.json"
     path.write_text(json.dumps(content | changes))
     return path
+
+
+def write_search(root: Path, trials: dict[float, Path], winner: float | None, planned: Sequence[Path]) -> None:
+    """The plan of one search, whose `trials` go by their rates."""
+    names = {f"{rate:g}": folder.relative_to(root).as_posix() for rate, folder in trials.items()}
+    key = [*planned, *trials.values()][0].relative_to(root).parent.with_name("SGD_LRauto_BS64").as_posix()
+    runs: dict[str, Any] = {folder.relative_to(root).as_posix(): {} for folder in planned}
+    searches = {key: {"replica": 1, "trials": names, "winner": winner}}
+    (root / PLAN).write_text(json.dumps({"format": files.FORMAT, "runs": runs, "searches": searches}))
 
 
 def as_lines(rows: list[Row]) -> bytes:

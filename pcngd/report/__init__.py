@@ -2,8 +2,7 @@
 
 from pcngd.report.comparisons import across
 from pcngd.report.problems import Problem, Sweep, load
-from pcngd.report.selection import Method
-from pcngd.report.setting import Setting
+from pcngd.report.selection import Method, Setting
 from pcngd.report.shifts import ShiftStudy
 from pcngd.report.speedup import Speedup, speedups
 from pcngd.report.statistics import Estimate, band, estimate, paired

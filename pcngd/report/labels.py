@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 
-from pcngd.report.runs import Config
+from pcngd.report.metrics import Config
 from pcngd.store.names import LONGEST_NAME, shortened
 
 DATA, NETWORK, RULE = "data", "network", "rule"  # the parts of a run's name
@@ -14,7 +14,6 @@ COMMON_TUNED = ("LR", "BS", "GF", "DP", "first_lr")
 DOMAIN_LISTS = {"train_domains", "test_domains"}
 DOMAIN_MAKERS = {"blue"}  # like the lists, it says which domains these are, not which data set
 MOST_NAMED_DOMAINS = 4
-SWITCH_OPTIONS = {"first_rule", "first_steps"}
 # Their values need no name in front.
 SELF_EXPLAINING = {"optimizer", "schedule", "augment", "loss", "precision"}
 
@@ -55,10 +54,36 @@ def data_options(config: Config) -> dict[str, object]:
 
 def method_options(config: Config) -> tuple[str, ...]:
     # A client's work, where it only spells out the algorithm's own default, makes no other method.
-    ignored = {*config["tuned"], *([config["works_for"]] if config.get(config["works_for"]) == 1 else [])}
-    changed = {name: value for name, value in _changed(config, RULE).items() if name not in ignored}
-    switch = [f"after {config['first_steps']} steps of {config['first_rule']}"] if config["first_rule"] else []
-    return (*in_words({name: value for name, value in changed.items() if name not in SWITCH_OPTIONS}), *switch)
+    own_default = [config["works_for"]] if config.get(config["works_for"]) == 1 else []
+    ignored = {*config["tuned"], *own_default, "first_rule", "first_steps", "init_from"}
+    words = in_words({name: value for name, value in _changed(config, RULE).items() if name not in ignored})
+    if config["first_rule"]:
+        words.append(f"after {config['first_steps']} steps of {config['first_rule']}")
+    if stage := first_stage(config):
+        words.append(f"from {PurePath(stage).name}")
+    return tuple(words)
+
+
+def first_stage(config: Config) -> str | None:
+    """`--init-from`, without a replica's own folder."""
+    return config.get("init_from") and re.sub(r"/Sample\d+/?$", "", config["init_from"])
+
+
+def shared_options(methods: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    return tuple(option for option in methods[0] if all(option in options for options in methods))
+
+
+def short_names(methods: Mapping[str, tuple[str, Sequence[str]]]) -> dict[str, str]:
+    """From each name to its algorithm and those of its options that not all of them have."""
+    shared = shared_options([options for _, options in methods.values()])
+    return {
+        name: ", ".join([algorithm, *(option for option in options if option not in shared)])
+        for name, (algorithm, options) in methods.items()
+    }
+
+
+def with_warning(name: str, warning: str) -> str:
+    return f"{name} ({warning})" if warning else name
 
 
 def tuned_values(config: Config) -> dict[str, float]:
@@ -91,7 +116,10 @@ def in_words(values: Mapping[str, object]) -> list[str]:
     for name, value in values.items():
         text = repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
         label = name.replace("_", " ")
-        words.append(label if value is True else text if name in SELF_EXPLAINING else f"{label} {text}")
+        if isinstance(value, bool):
+            words.append(label if value else f"no {label}")
+        else:
+            words.append(text if name in SELF_EXPLAINING else f"{label} {text}")
     return words
 
 

@@ -1,62 +1,69 @@
-"""Turns `metrics.jsonl` into checked arrays."""
+"""Turns `metrics.jsonl` into checked arrays. Pydantic parses and checks a line, and skips the keys not in use."""
 
-import json
-import math
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NotRequired, cast
 
 import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
-from pcngd.report.statistics import Array, mean_of_known
+from pcngd.report.statistics import Array, mean_of_known, peak
+from pcngd.store.dynamics import rarest
 from pcngd.store.files import METRICS
-from pcngd.store.measures import Row
+from pcngd.store.measures import RECALL_LEVELS, SELECTED_BY, SPLITS, Row
 
-SPLITS = ("train", "valid", "test")
-FIRST_COSINES, CONFUSION = "grad/cosine[0]", "test/confusion"
-MEAN_DOMAIN, WORST_DOMAIN, BYTES = "test/mean_domain_accuracy", "test/worst_domain_accuracy", "comm/bytes"
-SHARE, NOT_NEGATIVE, ANY = (-1e-6, 1 + 1e-6), (0, 1e308), (-1e308, 1e308)
-CLASSES, CLIENTS, TRAIN_DOMAINS, TEST_DOMAINS = "classes", "clients", "training domains", "test domains"
-Sizes = Mapping[str, int]  # how many classes a run has, and how many clients or domains if it has any
+Config = dict[str, Any]
+# What a list has one value for: the key of its names in config.json.
+CLASSES, CLIENTS, TRAIN_DOMAINS, TEST_DOMAINS = "classes", "client_names", "train_domain_names", "test_domain_names"
+COSINES, CONFUSION, PRECISIONS = "grad/cosine", "test/confusion", "test/precision_at_recall"
+# Curves that the report derives.
+FIRST_COSINES, BYTES = "grad/cosine[0]", "comm/bytes"
+MEAN_DOMAIN, WORST_DOMAIN = "test/mean_domain_accuracy", "test/worst_domain_accuracy"
+SHOTS = {"many": (101, np.inf), "medium": (20, 100), "few": (0, 19)}  # by a class's training examples
+OF_AN_ALGORITHM = ("rule/", "domains/")
+ANY_ROW = TypeAdapter(Row)
+
+NUMBER = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+TOTAL = Annotated[NUMBER, Field(ge=0)]
+SHARE = Annotated[NUMBER, Field(ge=-1e-6, le=1 + 1e-6)]
 
 
 @dataclass(frozen=True)
 class Column:
-    by: str | None = None  # what it has one value for
-    limits: tuple[float, float] = ANY
+    entry: Any
+    axes: tuple[str | int, ...] = ()
     required: bool = False
 
 
-COLUMNS = {
-    **{f"{split}/loss": Column(CLASSES, required=True) for split in SPLITS},
-    **{f"{split}/recall": Column(CLASSES, limits=SHARE, required=True) for split in SPLITS},
-    **{
-        f"{split}/{key}": Column(limits=SHARE, required=True)
-        for split in SPLITS
-        for key in ("accuracy", "macro_recall")
-    },
-    **{f"test/{key}": Column(limits=SHARE) for key in ("macro_average_precision", "macro_roc_auc")},
-    **{key: Column() for key in ("epoch", "seconds", "examples")},
-    **{key: Column(CLASSES) for key in ("grad/norm", "grad/projection", FIRST_COSINES)},
+CURVES = {
+    **{f"{split}/loss": Column(NUMBER, (CLASSES,), required=True) for split in SPLITS},
+    **{f"{split}/recall": Column(SHARE, (CLASSES,), required=True) for split in SPLITS},
+    **{f"{split}/{key}": Column(SHARE, required=True) for split in SPLITS for key in ("accuracy", "macro_recall")},
+    **dict.fromkeys(["test/macro_average_precision", "test/macro_roc_auc"], Column(SHARE)),
+    **dict.fromkeys(["shifted/valid_macro_recall", "shifted/test_macro_recall"], Column(SHARE)),
+    **dict.fromkeys(["epoch", "seconds", "examples", "shifted/tau"], Column(NUMBER)),
+    **dict.fromkeys(["grad/norm", "grad/projection"], Column(NUMBER, (CLASSES,))),
+    COSINES: Column(NUMBER, (CLASSES, CLASSES)),
 }
 TOTALS = ("round", "comm/bytes_up", "comm/bytes_down", "comm/seconds")
-CLIENT_COLUMNS = {
-    **{key: Column(limits=NOT_NEGATIVE, required=True) for key in TOTALS},
-    **{f"clients/{key}": Column(limits=NOT_NEGATIVE) for key in ("drift", "selected", "answered")},
-    "clients/worst_accuracy": Column(limits=SHARE),
-    "privacy/epsilon": Column(limits=NOT_NEGATIVE),
+CLIENT_CURVES = {
+    **dict.fromkeys(TOTALS, Column(TOTAL, required=True)),
+    **dict.fromkeys(["clients/drift", "clients/selected", "clients/answered", "privacy/epsilon"], Column(TOTAL)),
+    "clients/worst_accuracy": Column(SHARE),
 }
-DOMAIN_COLUMNS = {
-    "test/domain_accuracy": Column(TEST_DOMAINS, SHARE, required=True),
-    **{f"{split}/domain_accuracy": Column(TRAIN_DOMAINS, SHARE) for split in ("train", "valid")},
+DOMAIN_CURVES = {
+    "test/domain_accuracy": Column(SHARE, (TEST_DOMAINS,), required=True),
+    **dict.fromkeys(["train/domain_accuracy", "valid/domain_accuracy"], Column(SHARE, (TRAIN_DOMAINS,))),
 }
-# Only the last measurement's are shown, and with many clients they are nearly all of a line.
-CLIENT_LISTS = re.compile(rb'"clients/(?:accuracy|test_accuracy|recall)": \[[][0-9.e+\- nul,]*\]')
-MATRIX_START = re.compile(rb'/(?:cosine|confusion)": (?=\[\[)')
-NUMBERS = b"0123456789.e+- nul"
+# Too large to keep for every step.
+DETAILS = {CONFUSION: Column(TOTAL, (CLASSES, CLASSES)), PRECISIONS: Column(SHARE, (RECALL_LEVELS,))}
+CLIENT_DETAILS = {
+    **dict.fromkeys(["clients/accuracy", "clients/test_accuracy"], Column(SHARE, (CLIENTS,))),
+    "clients/recall": Column(SHARE, (CLIENTS, CLASSES)),
+}
 
 
 class Unusable(ValueError):
@@ -67,109 +74,116 @@ class Unusable(ValueError):
 class Metrics:
     steps: tuple[int, ...]
     curves: dict[str, Array]  # by step, then by class or domain where the measure has them
-    confusion: Array  # on the test split, at the last step
-    by_client: dict[str, Array]  # `accuracy`, `test_accuracy`, and `recall` by class, at the last step
+    own: list[str]  # the curves that come from a user's measure or from the algorithm
+    details: dict[int, dict[str, Array]]  # at the last step and at the best on validation, by their place in `steps`
+
+    @property
+    def confusion(self) -> Array:
+        """On the test split, at the last step."""
+        return self.details[len(self.steps) - 1][CONFUSION]
+
+    @property
+    def by_client(self) -> dict[str, Array]:
+        """`accuracy`, `test_accuracy`, and `recall` by class, at the last step."""
+        last = self.details[len(self.steps) - 1]
+        return {key.removeprefix("clients/"): last[key] for key in CLIENT_DETAILS if key in last}
 
 
-def read_metrics(folder: Path, sizes: Sizes) -> Metrics:
+def read_metrics(folder: Path, config: Config) -> Metrics:
     try:
-        rows, last_line = _rows(folder / METRICS, sizes)
+        with (folder / METRICS).open("rb", buffering=2**20) as file:
+            lines = [line for line in file if line.endswith(b"\n")]  # a crash may have cut the last one short
     except OSError as error:
         raise Unusable(f"{METRICS} cannot be read ({error.strerror})") from None
-    if not rows:
+    if not lines:
         raise Unusable(f"{METRICS} holds no measurement")
-    for row in rows:
-        cosines = row.get("grad/cosine")
-        row[FIRST_COSINES] = cosines[0] if isinstance(cosines, list) and cosines else cosines
-    curves, last = _curves(rows, sizes), _parse(last_line, len(rows))
-    confusion = _matrix(last, CONFUSION, sizes[CLASSES], sizes, NOT_NEGATIVE)
-    by_client = {}
-    if CLIENTS in sizes:
-        by_client["recall"] = _matrix(last, "clients/recall", sizes[CLIENTS], sizes, SHARE)
-        for name in ("accuracy", "test_accuracy"):
-            (by_client[name],) = _array(f"clients/{name}", [last.get(f"clients/{name}")], Column(CLIENTS, SHARE), sizes)
-    return Metrics(tuple(row["step"] for row in rows), curves, confusion, by_client)
-
-
-def _curves(rows: list[Row], sizes: Sizes) -> dict[str, Array]:
-    columns = COLUMNS | (CLIENT_COLUMNS if CLIENTS in sizes else {}) | (DOMAIN_COLUMNS if TEST_DOMAINS in sizes else {})
-    curves = {}
-    for key, column in columns.items():
-        if column.required and not all(key in row for row in rows):
-            raise Unusable(f"{METRICS} lacks {key}")
-        curves[key] = _array(key, [row.get(key) for row in rows], column, sizes)
-    if CLIENTS in sizes:
-        if unknown := [key for key in TOTALS if np.isnan(curves[key]).any()]:
-            raise Unusable(f"{METRICS}: {unknown[0]} is null")
-        curves[BYTES] = curves["comm/bytes_up"] + curves["comm/bytes_down"]
-    if TEST_DOMAINS in sizes:
-        curves[MEAN_DOMAIN] = mean_of_known(curves["test/domain_accuracy"], 1)
-        curves[WORST_DOMAIN] = np.fmin.reduce(curves["test/domain_accuracy"], axis=1)
-    return curves
-
-
-def _matrix(row: Row, key: str, height: int, sizes: Sizes, limits: tuple[float, float]) -> Array:
-    matrix = row.get(key)
-    if not matrix:
-        return np.broadcast_to(math.nan, (height, sizes[CLASSES]))
-    if not isinstance(matrix, list) or len(matrix) != height:
-        raise Unusable(f"{METRICS}: {key} does not have {height} rows")
-    return _array(key, matrix, Column(CLASSES, limits), sizes)
-
-
-def _rows(path: Path, sizes: Sizes) -> tuple[list[Row], bytes]:
+    has_clients, has_domains = CLIENTS in config, TEST_DOMAINS in config
+    columns = _sized(CURVES | (CLIENT_CURVES if has_clients else {}) | (DOMAIN_CURVES if has_domains else {}), config)
+    own = _own_keys(lines, config)
+    parser = _parser(tuple(columns.items()), tuple(own))
     rows: list[Row] = []
-    last_line, classes = b"", sizes[CLASSES]
-    skeleton = b"[" + b",".join([b"[" + b"," * (classes - 1) + b"]"] * min(classes, 1024)) + b"]"
-    with path.open("rb", buffering=2**20) as file:
-        for number, line in enumerate(file, start=1):
-            if not line.endswith(b"\n"):
-                break  # cut short by a crash
-            needed = CLIENT_LISTS.sub(b'"": null', line) if CLIENTS in sizes else line
-            row = _parse(b"".join(_with_first_rows_only(needed, skeleton)), number)
-            if type(row.get("step")) is not int or not (rows[-1]["step"] if rows else -1) < row["step"] < 2**63:
-                raise Unusable(f"{METRICS}: line {number} is not the next measurement")
-            rows.append(row)
-            last_line = line
-    return rows, last_line
+    for number, line in enumerate(lines, start=1):
+        row = _parse(parser, line, number)
+        if rows and row["step"] <= rows[-1]["step"]:
+            raise Unusable(f"{METRICS}: line {number} is not the next measurement")
+        cosines = row.pop(COSINES, None)
+        rows.append(row | {FIRST_COSINES: cosines and cosines[0]})
+    columns[FIRST_COSINES] = Column(NUMBER, columns.pop(COSINES).axes[1:])
+    curves = {key: np.array([_array(row.get(key), column) for row in rows]) for key, column in columns.items()}
+    own_curves = {key: curve for key in own if (curve := _own_curve([row.get(key) for row in rows])) is not None}
+
+    large = _sized(DETAILS | (CLIENT_DETAILS if has_clients else {}), config)
+    details = {}
+    for place in {len(rows) - 1, peak(curves[SELECTED_BY])}:
+        row = _parse(_parser(tuple(large.items())), lines[place], place + 1)
+        details[place] = {key: _array(row.get(key), column) for key, column in large.items()}
+    curves = own_curves | curves | _derived(curves, config["class_counts"])
+    return Metrics(tuple(row["step"] for row in rows), curves, list(own_curves), details)
 
 
-def _with_first_rows_only(line: bytes, skeleton: bytes) -> Iterator[bytes]:
-    """With 100 classes the matrices are 95% of a line, and parsing them would be most of a report's time."""
-    done = 0
-    while found := MATRIX_START.search(line, done):
-        start = found.end()
-        next_key = line.find(b'"', start)
-        end = line.rfind(b"]]", start, len(line) if next_key < 0 else next_key) + 2
-        if end < start or line[start:end].translate(None, NUMBERS) != skeleton:
-            break  # not a square of numbers: the JSON parser shall judge it
-        yield line[done : line.index(b"]", start) + 1] + b"]"
-        done = end
-    yield line[done:]
+def in_brief(error: ValidationError) -> str:
+    """Its first finding, as in `test/accuracy: Input should be a valid number`."""
+    first = error.errors()[0]
+    return ": ".join([*map(str, first["loc"][:1]), first["msg"]])
 
 
-def _parse(line: bytes, number: int) -> Row:
+def _sized(columns: Mapping[str, Column], config: Config) -> dict[str, Column]:
+    def size(axis: str | int) -> int:
+        return len(config[axis]) if isinstance(axis, str) else axis
+
+    return {key: Column(one.entry, tuple(map(size, one.axes)), one.required) for key, one in columns.items()}
+
+
+@cache
+def _parser(columns: tuple[tuple[str, Column], ...], unchecked: tuple[str, ...] = ()) -> TypeAdapter[Row]:
+    fields: dict[str, Any] = dict.fromkeys(unchecked, NotRequired[Any])
+    for key, column in columns:
+        kind = column.entry if key in TOTALS else column.entry | None
+        for size in reversed(column.axes):
+            kind = Annotated[list[kind], Field(min_length=int(size), max_length=int(size))]  # type: ignore[valid-type]
+        kind = kind | None if column.axes else kind
+        fields[key] = kind if column.required else NotRequired[kind]
+    fields["step"] = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+    return TypeAdapter(cast(Any, TypedDict)("Row", fields))
+
+
+def _parse(parser: TypeAdapter[Row], line: bytes, number: int) -> Row:
     try:
-        row = json.loads(line, parse_constant=lambda _: math.inf)
-    except (ValueError, RecursionError):
-        row = None
-    if not isinstance(row, dict):
-        raise Unusable(f"{METRICS}: line {number} is not a JSON object")
-    return row
+        return parser.validate_json(line)
+    except ValidationError as error:
+        raise Unusable(f"{METRICS}, line {number}: {in_brief(error)}") from None
 
 
-def _array(key: str, values: list[Any], column: Column, sizes: Sizes) -> Array:
-    width, limits = sizes[column.by] if column.by else None, column.limits
-    if width is not None:
-        values = [[None] * width if value is None else value for value in values]
-        if not all(isinstance(value, list) and len(value) == width for value in values):
-            raise Unusable(f"{METRICS}: {key} does not have one value for each of the {width} {column.by}")
-    if not set(map(type, values if width is None else chain.from_iterable(values))) <= {int, float, type(None)}:
-        raise Unusable(f"{METRICS}: {key} holds something other than numbers")
+def _array(value: Any, column: Column) -> Array:
+    return np.broadcast_to(np.nan, cast(Any, column.axes)) if value is None else np.array(value, dtype=float)
+
+
+def _own_keys(lines: Sequence[bytes], config: Config) -> list[str]:
+    last = _parse(ANY_ROW, lines[-1], len(lines))
+    return [key for key in last if key in config.get("own_measures", ()) or key.startswith(OF_AN_ALGORITHM)]
+
+
+def _own_curve(values: list[Any]) -> Array | None:
+    """None unless they are numbers, or lists of numbers that keep their length."""
+    known = [place for place, value in enumerate(values) if value is not None]
     try:
-        array = np.array(values, dtype=float)
-    except OverflowError:
-        array = np.array([math.inf])
-    if ((array < limits[0]) | (array > limits[1])).any():
-        raise Unusable(f"{METRICS}: {key} holds an impossible value")
-    return array
+        array = np.array([values[place] for place in known], dtype=float)
+    except (ValueError, TypeError, OverflowError):
+        return None
+    curve = np.full((len(values), *array.shape[1:]), np.nan)
+    curve[known] = array
+    return curve if array.size and array.ndim <= 2 else None
+
+
+def _derived(curves: dict[str, Array], counts: Sequence[int]) -> dict[str, Array]:
+    recall, sizes = curves["test/recall"], np.array(counts)
+    derived = {f"{split}/worst_recall": np.fmin.reduce(curves[f"{split}/recall"], 1) for split in ("valid", "test")}
+    derived["test/rare_recall"] = recall[:, rarest(counts)]
+    for name, (fewest, most) in SHOTS.items():
+        derived[f"test/{name}_shot_recall"] = mean_of_known(recall[:, (fewest <= sizes) & (sizes <= most)], 1)
+    if "round" in curves:
+        derived[BYTES] = curves["comm/bytes_up"] + curves["comm/bytes_down"]
+    if "test/domain_accuracy" in curves:
+        derived[MEAN_DOMAIN] = mean_of_known(curves["test/domain_accuracy"], 1)
+        derived[WORST_DOMAIN] = np.fmin.reduce(curves["test/domain_accuracy"], 1)
+    return derived

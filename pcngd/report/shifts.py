@@ -1,17 +1,78 @@
-"""Sets each split's accuracy beside the shift between its training and its test domains."""
+"""Sets each split's accuracy beside its shift, which `python -m pcngd shift --save` has measured."""
 
+import shlex
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import Annotated
 
 import numpy as np
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from pcngd.config.checks import is_pretrained
+from pcngd.config.options import spelling
 from pcngd.report import labels
+from pcngd.report.metrics import in_brief
 from pcngd.report.problems import Problem, Sweep
-from pcngd.report.runs import LeftOut
+from pcngd.report.runs import DAMAGED, DEPTH_OF_A_RUN, LeftOut, Names
 from pcngd.report.selection import Method
-from pcngd.report.shift_files import Shift, command_for_shift, read_shifts
 from pcngd.report.statistics import Estimate, estimate, mean_of_known
+from pcngd.store import files
+
+FOLDER, FORMAT = "shifts", 1
+SHIFTS = ("diversity", "correlation")
+
+
+def _rising(interval: list[float]) -> list[float]:
+    if interval[0] > interval[1]:
+        raise ValueError("it ends before it starts")
+    return interval
+
+
+# Both shifts lie from 0 to 1; an estimate or its interval may stray outside.
+Reading = Annotated[float, Field(ge=-1, le=2)]
+Interval = Annotated[list[Reading], Field(min_length=2, max_length=2), AfterValidator(_rising)]
+
+
+class Shift(BaseModel, strict=True, allow_inf_nan=False):
+    """A saved file."""
+
+    path: Path
+    Dataset: str
+    data_name: str
+    data_options: dict[str, object]
+    train_domains: Names
+    test_domains: Names
+    features: str | None = None  # the frozen network that saw the images, if one did
+    diversity: Reading
+    diversity_interval: Interval
+    correlation: Reading
+    correlation_interval: Interval
+
+    @property
+    def values(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in SHIFTS}
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, ...]]:
+        return {name: tuple(getattr(self, f"{name}_interval")) for name in SHIFTS}
+
+    def is_about(self, problem: Problem) -> bool:
+        """It has the problem's data and training domains, and some or all of its test domains."""
+        config = problem.config
+        names = {PurePath(config[key]).name for key in ("DataFolder", "data_path") if isinstance(config.get(key), str)}
+        has_same_lists = (self.train_domains, self.test_domains) == (problem.train_domains, problem.test_domains)
+        # --blue gives each domain an intensity by its place in the lists.
+        if labels.DOMAIN_MAKERS & set(self.data_options) and not has_same_lists:
+            return False
+        return bool(
+            self.Dataset == config["Dataset"]
+            and (config["data_path"] is None or self.data_name in names)
+            and self.data_options == labels.data_options(config)
+            and Counter(self.train_domains) == Counter(problem.train_domains)
+            and Counter(self.test_domains) <= Counter(problem.test_domains)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +89,10 @@ class Split:
     def name(self) -> str:
         return labels.split_name(self.problem.config, self.test_domains)
 
-    def accuracy(self, method: Method, worst: bool = False) -> Estimate:
-        """At the method's best setting: each replica's mean, or worst, over these test domains."""
+    def accuracy(self, method: Method, worst: bool = False, chosen: bool = False) -> Estimate:
+        """At the best setting's last or chosen step: each replica's mean, or worst, over these domains."""
         places = [place for place, name in enumerate(self.problem.test_domains) if name in self.test_domains]
-        values = method.best.curves("test/domain_accuracy")[:, -1, places]
+        values = method.best.values("test/domain_accuracy", chosen)[:, places]
         return estimate(np.fmin.reduce(values, axis=1) if worst else mean_of_known(values, 1))
 
 
@@ -46,38 +107,36 @@ class ShiftStudy:
     @property
     def methods(self) -> dict[str, str]:
         """Their names, and their labels: without the options that all have."""
-        ordered = sorted(
-            (method for split in self.splits for method in split.methods),
-            key=lambda method: (labels.rule_order(method.config), method.name),
-        )
-        options = {method.name: (method.algorithm, labels.method_options(method.config)) for method in ordered}
-        return {
-            name: ", ".join(
-                [algorithm, *(one for one in own if not all(one in other for _, other in options.values()))]
-            )
-            for name, (algorithm, own) in options.items()
-        }
+        methods = [method for split in self.splits for method in split.methods]
+        methods.sort(key=lambda method: (labels.rule_order(method.config), method.name))
+        return labels.short_names({method.name: (method.algorithm, method.options) for method in methods})
 
 
 def shift_studies(sweep: Sweep) -> tuple[list[ShiftStudy], list[LeftOut]]:
     """Also the shift files that are in none: damaged, or about no problem."""
-    shifts, left_out = read_shifts(sweep)
-    about = {one: [shift for shift in shifts if shift.is_about(one)] for one in sweep.problems if one.test_domains}
+    problems = [problem for problem in sweep.problems if problem.test_domains]
+    homes = {sweep.folder, *(_home(sweep, problem) for problem in problems)} if problems else set()
+    read = list(map(_read, sorted(path for home in homes for path in (home / FOLDER).glob("*.json"))))
+    shifts, left_out = (
+        [one for one in read if isinstance(one, Shift)],
+        [one for one in read if isinstance(one, LeftOut)],
+    )
+    about = {problem: [shift for shift in shifts if shift.is_about(problem)] for problem in problems}
     families: dict[str, list[Problem]] = {}
-    for problem in about:
+    for problem in problems:
         families.setdefault(labels.problem_name(problem.config, with_domains=False), []).append(problem)
     found = {}
-    for name, problems in families.items():
-        network = problems[0].config["Architecture"]
+    for name, family in families.items():
+        network = family[0].config["Architecture"]
         # Shifts between pixels and between a network's features are different measures, and share no axis.
-        kinds = dict.fromkeys(shift.features for problem in problems for shift in about[problem])
+        kinds = dict.fromkeys(shift.features for problem in family for shift in about[problem])
         for features in kinds or [network if is_pretrained(network) else None]:
-            splits = [split for problem in problems for split in _splits(sweep, problem, about[problem], features)]
+            splits = [split for problem in family for split in _splits(sweep, problem, about[problem], features)]
             if splits := _each_once(splits):
                 found[name + (f", shift in the features of {features}" if features else "")] = splits
     slugs = labels.distinct([labels.slug(f"shifts {name}") for name in found])
     studies = [
-        ShiftStudy(name + splits[0].problem.selection.warning, slug, splits)
+        ShiftStudy(labels.with_warning(name, splits[0].problem.selection.warning), slug, splits)
         for slug, (name, splits) in zip(slugs, found.items(), strict=True)
     ]
     used = {shift.path for own in about.values() for shift in own}
@@ -85,12 +144,43 @@ def shift_studies(sweep: Sweep) -> tuple[list[ShiftStudy], list[LeftOut]]:
     return studies, left_out + [LeftOut(shift.path, "unused", cause) for shift in shifts if shift.path not in used]
 
 
+def _read(path: Path) -> Shift | LeftOut:
+    try:
+        content = files.read_object(path, "format")
+        if content["format"] != FORMAT:
+            return LeftOut(path, DAMAGED, f"it has format {content['format']}, and this version reads format {FORMAT}")
+        return Shift.model_validate(content | {"path": path})
+    except files.Damaged as error:
+        return LeftOut(path, DAMAGED, error.finding.replace(str(path), "it"))
+    except (ValidationError, RecursionError) as error:
+        return LeftOut(path, DAMAGED, in_brief(error) if isinstance(error, ValidationError) else str(error))
+
+
+def _home(sweep: Sweep, problem: Problem) -> Path:
+    """The FolderName of a problem's runs, unless that is above the folder that is reported on."""
+    setting = problem.settings[0][1].folder.parts[len(sweep.folder.parts) :]
+    return sweep.folder.joinpath(*setting[: 1 - DEPTH_OF_A_RUN])
+
+
 def _splits(sweep: Sweep, problem: Problem, shifts: list[Shift], features: str | None) -> Iterator[Split]:
     own = [shift for shift in shifts if shift.features == features]
-    if not any(len(shift.split["test_domains"]) == len(problem.test_domains) for shift in own):
-        yield Split(problem, problem.test_domains, problem.methods, None, command_for_shift(sweep, problem, features))
+    if not any(len(shift.test_domains) == len(problem.test_domains) for shift in own):
+        yield Split(problem, problem.test_domains, problem.methods, None, _command(sweep, problem, features))
     for shift in own:
-        yield Split(problem, shift.split["test_domains"], problem.methods, shift, "")
+        yield Split(problem, shift.test_domains, problem.methods, shift, "")
+
+
+def _command(sweep: Sweep, problem: Problem, features: str | None) -> str:
+    config = problem.config
+    lists = {name: config[name] or ",".join(getattr(problem, name)) for name in ("train_domains", "test_domains")}
+    words = ["python", "-m", "pcngd", "shift", config["Dataset"], config.get("data_path") or config["DataFolder"]]
+    options = lists | labels.data_options(config) | ({"features": features} if features else {})
+    for name, value in (options | {"save": _home(sweep, problem)}).items():
+        if str(value).startswith("-"):
+            words.append(f"{spelling(name)}={value}")
+        else:
+            words += [spelling(name)] if value is True else [spelling(name), str(value)]
+    return shlex.join(words)
 
 
 def _each_once(splits: list[Split]) -> list[Split]:

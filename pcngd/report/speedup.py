@@ -8,8 +8,7 @@ import numpy as np
 
 from pcngd.report import labels
 from pcngd.report.problems import Problem, Sweep
-from pcngd.report.selection import Method
-from pcngd.report.setting import Setting
+from pcngd.report.selection import Method, Setting
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,9 @@ class Point:
 
     @property
     def caution(self) -> str:
-        return "no finished run" if self.setting is None else "" if self.steps < math.inf else "not reached"
+        if self.setting is None:
+            return "no finished run"
+        return "" if self.steps < math.inf else "not reached"
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,5 +94,4 @@ def _fastest_on_validation(method: Method) -> Setting:
 
 def _rule(method: Method) -> str:
     """Its name without H."""
-    options = labels.method_options(method.config | {"local_steps": None})
-    return ", ".join([method.algorithm, *options])
+    return ", ".join([method.algorithm, *(one for one in method.options if not one.startswith("local steps "))])

@@ -36,6 +36,11 @@ def mean_of_known(values: Array, axis: int) -> Array:
         return np.where(known, values, 0).sum(axis) / known.sum(axis)
 
 
+def peak(curve: Array) -> int:
+    """The place of the highest value: the first in a tie, and the last place if no value is known."""
+    return len(curve) - 1 if np.isnan(curve).all() else int(np.nanargmax(curve))
+
+
 def band(values: Array) -> tuple[Array, Array]:
     """The mean over the first axis, the replicas, and its standard error."""
     mean, count = mean_of_known(values, 0), (~np.isnan(values)).sum(0)

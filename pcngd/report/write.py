@@ -1,54 +1,64 @@
 """Writes `FolderName/report/`."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from pcngd.errors import BadInput
+from pcngd.report import leave_one_out
 from pcngd.report.comparisons import Across
-from pcngd.report.figures import FIGURES, FORMATS, Subject, figures_of, render
+from pcngd.report.figures import FIGURES, FORMATS, OWN_MEASURE, Drawing, Subject, draw, figures_of
+from pcngd.report.figures.canvas import PAGE
+from pcngd.report.latex import latex_tables
 from pcngd.report.page import page
 from pcngd.report.parallel import map_in_processes
 from pcngd.report.problems import Sweep
-from pcngd.report.tables import OPTIONAL_TABLES, tables
+from pcngd.report.tables import tables
 from pcngd.store.files import write_atomically
 
 
-def write_report(sweep: Sweep, across: Across, figures: str = "all", jobs: int = 1) -> Path:
+def write_report(sweep: Sweep, across: Across, figures: str = "all", jobs: int = 1, width: float = PAGE) -> Path:
     """`figures` is all, overview or none. Returns the page's path. An earlier report stays until all is drawn."""
     folder = sweep.folder / "report"
     _store(folder, {})  # to refuse before the work, not after it
     subjects: list[Subject] = [*sweep.problems, *across.speedups, *across.shifts]
-    wanted = [
-        (number, name)
-        for number, subject in enumerate([] if figures == "none" else subjects)
-        for name in figures_of(subject)[: 1 if figures == "overview" and number < len(sweep.problems) else None]
-    ]
-    drawings = map_in_processes(partial(_draw, subjects), wanted, jobs)
-    images = {
-        f"figures/{subjects[number].slug}/{name}.{extension}": content
-        for (number, name), drawn in zip(wanted, drawings, strict=True)
-        for extension, content in drawn.items()
-    }
-    contents = images | tables(sweep, across)
-    _store(folder, contents | {"index.html": page(sweep, across, contents, complete=figures == "all")})
+    wanted = []
+    for number, subject in enumerate([] if figures == "none" else subjects):
+        is_brief = figures == "overview" and number < len(sweep.problems)
+        wanted += [(number, name) for name in figures_of(subject)[: 1 if is_brief else None]]
+    drawings = defaultdict(list)
+    images: dict[str, bytes] = {}
+    for (number, name), drawing in zip(
+        wanted, map_in_processes(partial(_draw, subjects, width), wanted, jobs), strict=True
+    ):
+        if drawing:
+            slug = subjects[number].slug
+            drawings[slug].append(drawing)
+            images |= {f"figures/{slug}/{name}.{extension}": image for extension, image in drawing.images.items()}
+    texts = tables(sweep, across) | latex_tables(sweep, across)
+    texts[leave_one_out.SCRIPT] = leave_one_out.script(sweep.missing_auxiliaries) if sweep.missing_auxiliaries else None
+    written = [name for name, content in texts.items() if content]
+    _store(folder, {**images, **texts, "index.html": page(sweep, across, drawings, written, figures == "all")})
     return folder / "index.html"
 
 
-def _draw(subjects: list[Subject], task: tuple[int, str]) -> dict[str, bytes]:
-    return render(subjects[task[0]], task[1])
+def _draw(subjects: list[Subject], width: float, task: tuple[int, str]) -> Drawing | None:
+    return draw(subjects[task[0]], task[1], width)
 
 
-def _store(folder: Path, contents: dict[str, bytes]) -> None:
+def _store(folder: Path, contents: Mapping[str, bytes | None]) -> None:
+    """None removes what an earlier report wrote under that name."""
     try:
         folder.mkdir(exist_ok=True)
         if contents:
             _remove_figures(folder / "figures")
-            for name in set(OPTIONAL_TABLES) - set(contents):
-                (folder / name).unlink(missing_ok=True)
         for name, content in contents.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if name.startswith("figures/"):
+            if content is None:
+                (folder / name).unlink(missing_ok=True)
+            elif name.startswith("figures/"):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
             else:
                 write_atomically(folder / name, content)
@@ -61,9 +71,8 @@ def _store(folder: Path, contents: dict[str, bytes]) -> None:
 
 def _remove_figures(folder: Path) -> None:
     """Only files with a report's own names: whatever else a user keeps here stays."""
-    ours = {f"{name}.{extension}" for name in FIGURES for extension in FORMATS}
     for path in list(folder.glob("*/*")):
-        if path.name in ours:
+        if path.suffix[1:] in FORMATS and (path.stem in FIGURES or path.stem.startswith(OWN_MEASURE)):
             path.unlink()
             with suppress(OSError):
                 path.parent.rmdir()

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from report.test_figures import drawn, overlapping
 from report.test_files import last_row_with, report, table, updated
-from report.test_numbers import only_problem, with_curve
+from report.test_numbers import only_problem, other_cautions, with_curve
 from synthetic_runs import write_client_run, write_run
 
 from pcngd.errors import BadInput
 from pcngd.report import load, speedups
-from pcngd.report.cautions import cautions
 from pcngd.report.figures import FIGURES, render
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -59,7 +58,7 @@ def test_local_lr_is_tuned_and_a_spelled_out_default_makes_no_method(tmp_path):
         *(("FedAvg", 2), ("FedAvg, local steps 1", 1)),
     ]
     assert problem.method("FedAvg").best.tuned["local_lr"] == 0.3
-    assert cautions(problem) == ["The best local lr is the highest that was tried: FedAvg."]
+    assert other_cautions(problem) == ["The best local lr is the highest that was tried: FedAvg."]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,7 @@ def test_equal_rounds_or_equal_examples_are_equal_budgets(tmp_path, rounds, spre
     write_client_run(tmp_path)
     write_client_run(tmp_path, local_steps=4, rounds=(0, rounds))
     expected = [f"The methods are compared at unequal budgets: {spread}."] if spread else []
-    assert cautions(only_problem(tmp_path)) == expected
+    assert other_cautions(only_problem(tmp_path)) == expected
 
 
 def test_summary_has_the_costs_in_all_and_until_the_threshold(tmp_path):
@@ -149,11 +148,11 @@ def test_long_client_names_stay_inside_the_figure(tmp_path, name):
 @pytest.mark.parametrize(
     ("harm", "cause"),
     [
-        (updated("config.json", client_names=[1, 2]), "client_names is not a list of names"),
+        (updated("config.json", client_names=[1, 2]), "config.json: client_names"),
         (updated("config.json", client_class_counts=[[1, 2], [3, -4]]), "client_class_counts"),
-        (last_row_with("clients/accuracy", [0.5]), "each of the 2 clients"),
-        (last_row_with("clients/recall", [[0.5, 7], [0, 0]]), "clients/recall holds an impossible value"),
-        (last_row_with("round", None), "round is null"),
+        (last_row_with("clients/accuracy", [0.5]), "clients/accuracy: List should have at least 2"),
+        (last_row_with("clients/recall", [[0.5, 7], [0, 0]]), "clients/recall: Input should be less"),
+        (last_row_with("round", None), "round: Input should be a valid number"),
     ],
 )
 def test_a_run_with_damaged_client_measures_is_listed(tmp_path, harm, cause):
@@ -172,8 +171,8 @@ def test_speedup_is_relative_to_the_smallest_k_and_h_among_runs_that_differ_in_n
     (study,) = speedups(load(tmp_path))
     assert [(point.clients, point.local_steps) for point in study.points] == list(steps)
     by_k, by_h = FIGURES["speedup"].draw(study).axes
-    assert [line.get_ydata()[0] for line in by_k.lines if line.get_marker() == "."] == [1, 0.5]
-    assert [line.get_ydata()[0] for line in by_h.lines if line.get_marker() == "."] == [1, 4]
+    assert [line.get_ydata()[0] for line in by_k.lines if line.get_marker() not in ("x", "None")] == [1, 0.5]
+    assert [line.get_ydata()[0] for line in by_h.lines if line.get_marker() not in ("x", "None")] == [1, 4]
     assert [list(line.get_xdata()) for line in by_k.lines if line.get_marker() == "x"] == [[10]]
     report(tmp_path, "--figures", "none")
     assert [(row["speedup"], row["cautions"]) for row in table(tmp_path, "speedup.csv")] == [

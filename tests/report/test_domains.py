@@ -11,8 +11,7 @@ from report.test_numbers import only_problem
 from synthetic_runs import write_domain_run, write_run, write_shift
 
 from pcngd.report import across, load
-from pcngd.report.figures import FIGURES, figures_of
-from pcngd.report.figures.canvas import house_style
+from pcngd.report.figures import FIGURES, render
 
 pytestmark = pytest.mark.filterwarnings("error")
 TRAIN = ["photo", "art"]
@@ -37,7 +36,7 @@ def test_a_rules_own_numbers_are_tuned_and_idle_on_other_rules(tmp_path):
     }
     panels = {axes.get_title(): axes for axes in drawn(tmp_path, "sweep").axes}
     assert [label.get_text() for label in panels["IRM"].get_xticklabels()] == ["1", "50", "100"]
-    assert panels["IRM"].get_xlabel() == "irm_weight" and "ERM" not in panels
+    assert panels["IRM"].get_xlabel() == "irm weight" and "ERM" not in panels
 
 
 def test_mean_and_worst_are_each_replicas_own_and_domains_keep_their_names(tmp_path):
@@ -72,7 +71,7 @@ def test_a_run_without_a_last_test_domain_accuracy_is_listed(tmp_path):
     assert "no test/mean_domain_accuracy" in load(tmp_path).left_out[0].cause
 
 
-def test_only_the_oracle_selects_on_the_test_domains_and_it_is_labelled_everywhere(tmp_path, capsys):
+def test_only_the_oracle_selects_on_the_test_domains_and_it_is_labelled_everywhere(tmp_path, capsys, monkeypatch):
     for algorithm, gain in (("ERM", 0), ("IRM", 0.05)):
         for rate, valid, test in ((0.1, 0.9, 0.3), (0.2, 0.6, 0.7)):
             accuracies = {"sketch": test + gain, "cartoon": 0.5}
@@ -86,10 +85,10 @@ def test_only_the_oracle_selects_on_the_test_domains_and_it_is_labelled_everywhe
         for name in ("summary", "pairs", "classes", "domains", "shifts"):
             texts += [row["problem"] for row in table(tmp_path, f"{name}.csv")]
         assert {"oracle" in text.replace(tmp_path.name, "").lower() for text in texts} == {oracle}
-    for subject in (*sweep.problems, *across(sweep).shifts):
-        for name in figures_of(subject):
-            with house_style():
-                assert "ORACLE" in FIGURES[name].draw(subject).texts[0].get_text(), name
+    assert "ORACLE" in (tmp_path / "report/summary.tex").read_text()
+    monkeypatch.setattr("pcngd.report.figures._encoded", lambda figure: {"label": figure.get_supxlabel()})
+    for subject, name in ((sweep.problems[0], "domain_accuracy"), (across(sweep).shifts[0], "shift")):
+        assert "ORACLE" in render(subject, name)["label"]
     assert not overlapping(drawn(tmp_path, "sweep", oracle=True))
 
 
@@ -116,7 +115,7 @@ def test_a_shift_gives_each_method_one_point_from_its_own_test_domains(tmp_path)
         return [sorted(line.get_xydata().round(9).tolist()) for line in FIGURES[name].draw(study).axes[panel].lines]
 
     study = only_study(tmp_path)
-    erm, binned, irm, _ = lines("shift", 0)
+    erm, binned, irm, *_ = lines("shift", 0)
     assert (erm, binned) == ([[0.48, 0.4], [0.52, 0.6], [0.9, 0.25]], [[0.5, 0.5], [0.9, 0.25]])
     assert irm == [[0.48, 0.5], [0.52, 0.7], [0.9, 0.3]]
     assert lines("shift_worst", 1)[0] == [[0.1, 0.4], [0.2, 0.4], [0.3, 0.25]]
@@ -191,5 +190,5 @@ def test_many_splits_get_one_figure_each_and_a_report_without_them_leaves_nothin
     write_run(tmp_path)
     report(tmp_path, "--figures", "none")
     left = {path.stem for path in (tmp_path / "report").rglob("*.*")}
-    assert left == {"index", "summary", "pairs", "classes", "left_out"}
+    assert left == {"index", "summary", "runs", "pairs", "classes", "left_out"}
     assert not {"rounds", "mean_domain_accuracy", "local_lr"} & set(table(tmp_path, "summary.csv")[0])

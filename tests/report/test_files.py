@@ -45,10 +45,12 @@ HARMS = [
     (updated("status.json", state="unfinished"), "unfinished", "resumes"),
     (updated("status.json", state="diverged", step=7), "diverged", "step 7"),
     (updated("status.json", state=[]), "damaged", "unknown state"),
+    (updated("status.json", state=None), "damaged", "unknown state None"),
+    (updated("status.json", step=None), "damaged", "its step is null"),
     (updated("config.json", format=2), "damaged", "it has format 2"),
-    (updated("config.json", LR="fast"), "damaged", "LR has the wrong type"),
-    (updated("config.json", seed=None), "damaged", "no seed"),
-    (updated("config.json", classes=[1, 2]), "damaged", "not a list of names"),
+    (updated("config.json", LR="fast"), "damaged", "LR: Input should be a valid number"),
+    (updated("config.json", seed=None), "damaged", "config.json: seed"),
+    (updated("config.json", classes=[1, 2]), "damaged", "config.json: classes"),
     (updated("config.json", class_counts=[5]), "damaged", "class_counts"),
     (changed("config.json", lambda text: text[:40]), "damaged", "config.json is damaged"),
     (changed("config.json", lambda text: b"[" * 10**5), "damaged", "recursion"),
@@ -56,17 +58,17 @@ HARMS = [
     (lambda run: (run / "metrics.jsonl").unlink(), "damaged", "metrics.jsonl cannot be read"),
     (changed("metrics.jsonl", lambda text: b""), "damaged", "no measurement"),
     (changed("metrics.jsonl", lambda text: text[:-9]), "damaged", "covers steps 0 to 10, not 0 to 100"),
-    (changed("metrics.jsonl", lambda text: b"\xff\0\n" + text), "damaged", "line 1 is not a JSON object"),
+    (changed("metrics.jsonl", lambda text: b"\xff\0\n" + text), "damaged", "line 1: Invalid JSON"),
     (changed("metrics.jsonl", lambda text: text + text), "damaged", "line 5 is not the next"),
     (changed("metrics.jsonl", lambda text: text.replace(b"]]", b"?]]", 1)), "damaged", "line 1"),
-    (changed("metrics.jsonl", lambda text: text.replace(b"test/loss", b"x")), "damaged", "lacks test/loss"),
-    (last_row_with("test/recall", [0.5]), "damaged", "one value for each"),
-    (last_row_with("grad/cosine", 3), "damaged", "one value for each"),
-    (last_row_with("test/confusion", [[1, 2]]), "damaged", "does not have 2 rows"),
-    (last_row_with("test/accuracy", "0.5"), "damaged", "other than numbers"),
-    (last_row_with("test/accuracy", 50), "damaged", "impossible"),
-    (last_row_with("seconds", float("nan")), "damaged", "impossible"),
-    (last_row_with("seconds", 10**400), "damaged", "impossible"),
+    (changed("metrics.jsonl", lambda text: text.replace(b"test/loss", b"x")), "damaged", "test/loss: Field required"),
+    (last_row_with("test/recall", [0.5]), "damaged", "line 4: test/recall: List should have at least 2"),
+    (last_row_with("grad/cosine", 3), "damaged", "line 4: grad/cosine"),
+    (last_row_with("test/confusion", [[1, 2]]), "damaged", "line 4: test/confusion"),
+    (last_row_with("test/accuracy", "0.5"), "damaged", "test/accuracy: Input should be a valid number"),
+    (last_row_with("test/accuracy", 50), "damaged", "test/accuracy: Input should be less"),
+    (last_row_with("seconds", float("nan")), "damaged", "seconds: Input should be a finite"),
+    (last_row_with("seconds", 10**400), "damaged", "seconds: Input should be a finite"),
     (last_row_with("valid/macro_recall", None), "damaged", "no valid/macro_recall"),
 ]
 
@@ -80,6 +82,16 @@ def test_a_broken_run_is_listed_with_its_cause_and_not_averaged(tmp_path, harm, 
     assert (Path(listed["folder"]).name, listed["state"]) == ("Sample2", state)
     assert cause in listed["cause"]
     assert (row["replicas"], row["macro_recall"]) == ("1", "0.6")
+
+
+@pytest.mark.parametrize("name", ["weights.pt", "best.pt"])
+def test_cut_weights_are_named_and_the_runs_scores_still_count(tmp_path, capsys, name):
+    shutil.copytree(Path(__file__).parents[1] / "format_1", tmp_path / "runs")
+    (weights,) = tmp_path.rglob("weights.pt")
+    weights.with_name(name).write_bytes(weights.read_bytes()[:-30])
+    report(tmp_path, "--figures", "none")
+    assert f"{weights.with_name(name)} is cut short" in capsys.readouterr().err
+    assert len(table(tmp_path, "runs.csv")) == 1
 
 
 def test_a_folder_of_broken_runs_still_gets_a_page_that_lists_them(tmp_path, capsys):
@@ -96,6 +108,8 @@ def test_a_folder_of_broken_runs_still_gets_a_page_that_lists_them(tmp_path, cap
         (["report", "."], "holds no runs"),
         (["report", "missing"], "is not a folder"),
         (["report", ".", "--threshold", "70"], "at most 1"),
+        (["report", ".", "--width", "240"], "in inches"),
+        (["report", ".", "--oracle", "--leave-one-out"], "give one"),
         (["report"], "FolderName"),
         (["reprot"], "Did you mean report?"),
         ([], "COMMAND"),
@@ -207,7 +221,7 @@ def test_report_of_a_real_run_agrees_with_the_runs_own_measures_and_loads_no_tor
     assert MainBlock.main(["1", str(tmp_path), *options.split(), "--tau-threshold", "0.3", "--wandb", "off"]) == 0
     script = "import sys; from pcngd.cli import main; sys.exit(main() or 'torch' in sys.modules)"
     command = [sys.executable, "-c", script, "report", tmp_path, "--figures", "overview"]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[1])
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
     rows = [json.loads(line) for line in next(tmp_path.rglob("metrics.jsonl")).read_text().splitlines()]
     (summary,) = table(tmp_path, "summary.csv")
     for column, key in {

@@ -10,8 +10,7 @@ from scipy import stats
 from synthetic_runs import write_run
 
 from pcngd.report import band, estimate, load, paired
-from pcngd.report.cautions import cautions
-from pcngd.report.pairs import all_pairs
+from pcngd.report.cautions import cautions, pair_caution
 
 scores = st.integers(0, 1000).map(lambda value: value / 1000)
 
@@ -24,6 +23,11 @@ def only_problem(folder, **options):
 def only_method(folder, **options):
     (method,) = only_problem(folder, **options).methods
     return method
+
+
+def other_cautions(problem):
+    """Four measurements are always too few."""
+    return [caution for caution in cautions(problem) if "too sparse" not in caution]
 
 
 def with_curve(key, values):
@@ -93,7 +97,7 @@ def test_a_method_with_survivors_only_is_flagged_and_ranked_last(tmp_path):
     problem = only_problem(tmp_path)
     assert [method.name for method in problem.ranking] == ["PCNSGD", "SGD"]
     assert "GD has no finished run." in cautions(problem)
-    assert all_pairs(problem)[0].caution == "survivors only"
+    assert pair_caution(problem.pairs[0]) == "survivors only"
 
 
 def test_options_make_methods_and_tuned_settings_do_not(tmp_path):
@@ -150,10 +154,10 @@ def test_budgets_are_compared_in_examples_seen(tmp_path, batch, flagged):
     write_run(tmp_path, BS=64)
     write_run(tmp_path, BS=batch, algorithm="SGD+O")
     problem = only_problem(tmp_path)
-    assert cautions(problem) == flagged * [
+    assert other_cautions(problem) == flagged * [
         "The methods are compared at unequal budgets: 6,400 to 12,800 examples seen."
     ]
-    assert all_pairs(problem)[0].caution == flagged * "unequal budgets"
+    assert pair_caution(problem.pairs[0]) == flagged * "unequal budgets"
 
 
 @pytest.mark.parametrize(("threshold", "median", "reached"), [(None, 100, 2), (0.85, math.inf, 1), (0.55, 10, 3)])

@@ -57,7 +57,9 @@ def page(opened):
 
 def test_page_alone_shows_every_figure_and_asks_for_nothing(opened):
     page, events = opened
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * len(CLASS_FIGURES)
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (
+        len(CLASS_FIGURES) - 1
+    )  # no precisions
     assert events == []
 
 
@@ -74,16 +76,24 @@ def test_class_names_stay_text(page):
     assert page.locator("script").count() == 0
 
 
+def rows_of(page, kind):
+    heads = page.locator(f".{kind} thead tr:last-child th").all_inner_texts()
+    rows = [row.locator("td").all_inner_texts() for row in page.locator(f".{kind} tbody tr").all()]
+    return [dict(zip(heads, row, strict=True)) for row in rows]
+
+
+def test_a_problems_title_stands_once(page):
+    assert page.inner_text("body").count("Digits, imbalance 10, CNN") == 1
+
+
 def test_tables_give_the_means_and_the_paired_interval(page):
-    heads = page.locator(".results th").all_inner_texts()
-    leader, rival = (
-        dict(zip(heads, row.locator("td").all_inner_texts(), strict=True))
-        for row in page.locator(".results tbody tr").all()
-    )
-    assert (leader["method"], leader["macro recall"], leader["macro ROC AUC"]) == ("PCNSGD", "84.0 ± 2.3", "90.0 ± 0.0")
-    assert (rival["τ"], rival["macro ROC AUC"], "macro AP" in heads) == ("not reached", "–", False)
+    leader, _ = rows_of(page, "results")
+    assert (leader["method"], leader["macro recall"]) == ("PCNSGD", "84.0 ± 2.3")
+    leader, rival = rows_of(page, "training")
+    assert (leader["macro ROC AUC"], "macro AP" in leader) == ("90.0 ± 0.0", False)
+    assert (rival["τ"], rival["macro ROC AUC"]) == ("not reached", "–")
     # Differences of 20, 22 and 24: 22 ± 4.303 · 2 / √3.
-    assert page.locator(".pairs .clear").first.inner_text() == "+22.0 [+17.0, +27.0]"
+    assert page.locator(".pairs .bold").first.inner_text() == "+22.0 [+17.0, +27.0]"
 
 
 def test_page_fits_a_phone(page):

@@ -1,4 +1,4 @@
-"""The frame of every figure. It is laid out by arithmetic, since a layout engine draws a figure twice."""
+"""The frame of every figure: at print size, with no title or caption inside. Matplotlib lays it out."""
 
 import math
 import textwrap
@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 Look = dict[str, Any]  # keywords of a line
 INK, GREY = "#1c2430", "#667085"
 STYLE: Any = {
-    "font.size": 9,
+    "font.size": 8,
     "text.parse_math": False,  # a class may be called $5 to $10
     "text.color": INK,
     "axes.edgecolor": "#98a2b3",
@@ -24,91 +24,72 @@ STYLE: Any = {
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "axes.titlesize": 9,
+    "axes.titlesize": 8,
     "axes.titley": 1.0,
-    "axes.titlepad": 5,
+    "axes.titlepad": 4,
     "grid.color": "#eaecf0",
-    "xtick.labelsize": 8,
-    "ytick.labelsize": 8,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
     "xtick.major.size": 0,
     "ytick.major.size": 0,
-    "lines.linewidth": 1.6,
-    "savefig.dpi": 150,
+    "legend.fontsize": 7.5,
+    "legend.frameon": False,
+    "legend.handlelength": 3,
+    "legend.columnspacing": 1.2,
+    "legend.borderpad": 0,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.5,
+    "savefig.dpi": 200,
     "pdf.fonttype": 42,  # many publishers refuse the default, Type 3
 }
 # In inches. A character's width is a generous mean.
-CHARACTER, LINE, EDGE, GAP, BELOW_PANEL, LEGEND_HANDLE = 0.073, 0.16, 0.15, 0.5, 0.47, 0.6
-NARROWEST, WIDEST = 6.5, 12.5
+COLUMN, PAGE = 3.25, 6.75
+CHARACTER, LINE, LEGEND_HANDLE = 0.065, 0.16, 0.55
 LONGEST_CLASS_NAME, MOST_NAMED_CLASSES = 20, 20
 
 
 @contextmanager
-def house_style() -> Iterator[None]:
-    with matplotlib.style.context(["default", STYLE]):
+def house_style(widest: float = PAGE) -> Iterator[None]:
+    with matplotlib.style.context(["default", STYLE, {"figure.figsize": (widest, widest * 0.6)}]):
         yield
 
 
-def panel_size(count: int) -> tuple[float, float]:
-    return (5.2, 2.7) if count == 1 else (3.5, 2.4) if count == 2 else (2.6, 1.9) if count <= 8 else (1.9, 1.45)
-
-
 def canvas(
-    heading: str,
     titles: Sequence[str],
     labels: tuple[str | Sequence[str], str],
-    note: str,
+    note: str = "",
     legend: Sequence[tuple[str, Look]] = (),
-    size: tuple[float, float] | None = None,
-    left: float = 0.7,
-    gap: float = GAP,
-    below: float = BELOW_PANEL,
+    panel: tuple[float, float] = (2.0, 2.1),
+    sharey: bool = False,
 ) -> tuple[Figure, list[Axes]]:
-    """A panel for each title. The x label is one for all, or one for each."""
-    panel_width, panel_height = size or panel_size(len(titles))
-    rows = math.ceil(len(titles) / max(1, int((WIDEST - left + gap) / (panel_width + gap))))
-    columns = math.ceil(len(titles) / rows)
-    width = max(NARROWEST, left + columns * (panel_width + gap) - gap + 2 * EDGE)
-    heading, note = wrapped(heading, (width - 2 * EDGE) / 1.25), wrapped(note, (width - 2 * EDGE) * 1.22)
-    titles = ["\n".join(wrapped(line, panel_width + gap / 2) for line in title.split("\n")) for title in titles]
-    entries = [wrapped(label, width - 1) for label, _ in legend]
-    across = max(1, int(width / (LEGEND_HANDLE + max(map(text_width, entries), default=0) * 0.95)))
-    legend_height = math.ceil(len(entries) / across) * (max(map(_height, entries), default=0) + 0.02)
-    top = EDGE + _height(heading) * 1.25 + 0.08
-    cell = max(map(_height, titles)) + 0.12 + panel_height + below
-    height = top + legend_height + rows * cell + _height(note) + EDGE / 2
+    """A panel for each title, of at least the size `panel`. The x label is one for all, or one for each.
 
-    figure = Figure((width, height))
-    # Not bold: embedding a second font in the PDF would add a fifth to the time.
-    figure.text(EDGE / width, 1 - EDGE / height, heading, va="top", size=11)
-    figure.text(EDGE / width, EDGE / 2 / height, note, va="bottom", size=7.5, color=GREY)
-    if legend:
-        figure.legend(
-            [Line2D([], [], **look) for _, look in legend],
-            entries,
-            loc="upper left",
-            bbox_to_anchor=(EDGE / width, 1 - top / height),
-            ncols=across,
-            fontsize=8.5,
-            frameon=False,
-            borderpad=0,
-            borderaxespad=0,
-            handlelength=2.6,
-            labelspacing=0.4,
-            columnspacing=1.5,
-        )
-    panels = []
-    for index, title in enumerate(titles):
-        row, column = divmod(index, columns)
-        x, y = left + column * (panel_width + gap), height - top - legend_height - (row + 1) * cell + below
-        axes = figure.add_axes((x / width, y / height, panel_width / width, panel_height / height))
+    One panel is as wide as a column if it fits, and several are as wide as a page. The note goes to the caption.
+    """
+    widest = matplotlib.rcParams["figure.figsize"][0]
+    width = min(widest, COLUMN) if len(titles) == 1 and panel[0] <= COLUMN else widest
+    rows = math.ceil(len(titles) / max(1, int(width / panel[0])))
+    columns = math.ceil(len(titles) / rows)
+    titles = [wrapped(title, width / columns - 0.2) for title in titles]
+    entries = [wrapped(label, width - LEGEND_HANDLE) for label, _ in legend]
+    per_row = max(1, int(width / (LEGEND_HANDLE + max(map(text_width, entries), default=0))))
+    height = rows * (panel[1] + _height(titles)) + math.ceil(len(entries) / per_row) * _height(entries)
+
+    figure = Figure((width, height), layout="constrained", label=note)
+    grid = figure.subplots(rows, columns, sharey=sharey, squeeze=False).flatten().tolist()
+    for unused in grid[len(titles) :]:
+        unused.remove()
+    for index, (axes, title) in enumerate(zip(grid, titles, strict=False)):
         axes.set_title(title)
         if index + columns >= len(titles) or not isinstance(labels[0], str):
-            axes.set_xlabel(labels[0] if isinstance(labels[0], str) else labels[0][index])
-        axes.set_ylabel("" if column else wrapped(labels[1], panel_height + below))
-        axes.xaxis.set_label_coords(0.5, -(below - BELOW_PANEL + 0.22) / panel_height)
-        axes.yaxis.set_label_coords(-(left - EDGE - 0.08) / panel_width, 0.5)
-        panels.append(axes)
-    return figure, panels
+            axes.set_xlabel(wrapped(labels[0] if isinstance(labels[0], str) else labels[0][index], width / columns))
+        if index % columns == 0:
+            axes.set_ylabel(wrapped(labels[1], panel[1] - 0.3))
+    if legend:
+        figure.legend(
+            [Line2D([], [], **look) for _, look in legend], entries, loc="outside upper center", ncols=per_row
+        )
+    return figure, grid[: len(titles)]
 
 
 def wrapped(text: str, inches: float) -> str:
@@ -135,8 +116,8 @@ def name_ticks(names: Sequence[str]) -> dict[int, str]:
     return {number: f"#{number}" for number in range(0, len(names), 10 * math.ceil(len(names) / 50))}
 
 
-def _height(text: str) -> float:
-    return LINE * len(text.splitlines())
+def _height(texts: Sequence[str]) -> float:
+    return LINE * max((len(text.splitlines()) for text in texts), default=0)
 
 
 @cache

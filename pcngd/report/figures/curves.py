@@ -1,93 +1,123 @@
 """Measures against steps, for the best setting of each method."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import GREY, Look, canvas, class_label
-from pcngd.report.figures.looks import class_groups, method_looks
-from pcngd.report.figures.scales import linear_y_axis, log_y_axis, step_axis
-from pcngd.report.metrics import FIRST_COSINES
+from pcngd.report.figures.looks import Groups, class_groups, method_looks, nth_look
+from pcngd.report.figures.scales import log_y_axis, step_axis
+from pcngd.report.metrics import FIRST_COSINES, PRECISIONS
 from pcngd.report.problems import Problem
+from pcngd.report.selection import Method
 from pcngd.report.statistics import Array, band, mean_of_known
+from pcngd.store.measures import RECALL_LEVELS, entry_names
 
-SHARE = (-0.02, 1.02)
-MOST_SINGLE_CLASSES = 10  # drawn as thin lines behind their groups
-BANDS = "Each method at its best setting. Lines: mean over replicas; bands: ± one standard error."
+MOST_SINGLE_LINES = 10  # classes, drawn thin behind their groups; the entries of a list
+MARKS_ON_A_LINE = 6
 
 
 def overview(problem: Problem) -> Figure:
-    rare, looks = problem.rarest, method_looks(problem)
+    rare = problem.rarest
     titles = [f"Rarest class: {class_label(problem.classes, rare)} ({problem.counts[rare]:,} examples)", "Macro recall"]
     figure, panels = method_canvas(problem, titles, ("step", "test recall"))
-    for method, look in zip(problem.methods, looks, strict=True):
-        plot_band(panels[0], method.best.steps, method.best.curves("test/recall")[:, :, rare], look, shade(problem))
-    plot_methods(panels[1], problem, "test/macro_recall")
-    for axes in panels:
-        step_axis(axes, last_step(problem))
-        axes.set_ylim(*SHARE)
+    for axes, key in zip(panels, ("test/rare_recall", "test/macro_recall"), strict=True):
+        plot_methods(axes, problem, key)
     return figure
 
 
 def macro_recall(problem: Problem) -> Figure:
-    labels, note = (["step", "seconds of training"], "test macro recall"), "Dashed grey: the threshold of τ."
-    figure, (by_step, by_time) = method_canvas(problem, ["", ""], labels, note)
-    plot_methods(by_step, problem, "test/macro_recall")
-    plot_methods(by_time, problem, "test/macro_recall", against="seconds")
-    step_axis(by_step, last_step(problem))
-    for axes in (by_step, by_time):
-        axes.axhline(problem.threshold, color=GREY, linewidth=0.8, linestyle="--")
-        axes.set_ylim(*SHARE)
+    against = {"step": "step", "seconds": "seconds of training"} if measured(problem, "seconds") else {"step": "step"}
+    labels = (list(against.values()), "test macro recall")
+    figure, panels = method_canvas(problem, [""] * len(against), labels, sharey=True)
+    for axes, key in zip(panels, against, strict=True):
+        plot_methods(axes, problem, "test/macro_recall", key)
+    mark_threshold(figure, problem)
     return figure
+
+
+def precision_recall(problem: Problem) -> Figure | None:
+    precisions = [method.best.details(PRECISIONS) for method in problem.methods]
+    if all(values is None for values in precisions):
+        return None
+    rare = class_label(problem.classes, problem.rarest)
+    figure, (axes,) = method_canvas(problem, [""], (f"test recall of class {rare}", "test precision"))
+    for values, look in zip(precisions, method_looks(problem), strict=True):
+        if values is not None:
+            plot_band(axes, np.linspace(0, 1, RECALL_LEVELS), values, look, shade(problem))
+    return figure
+
+
+def by_class(problem: Problem, key: str, label: str, log: bool = False) -> Figure | None:
+    return by_entry(problem, measured(problem, key), class_groups(problem), label, log)
 
 
 def angles(problem: Problem) -> Figure | None:
-    def in_degrees(cosines: Array) -> Array:
-        degrees = np.degrees(np.arccos(cosines.clip(-1, 1)))
-        degrees[:, :, 0] = np.nan  # the first class's angle to itself
-        return degrees
+    degrees = {
+        one: np.degrees(np.arccos(cosines.clip(-1, 1))) for one, cosines in measured(problem, FIRST_COSINES).items()
+    }
+    for values in degrees.values():
+        values[:, :, 0] = np.nan  # the first class's angle to itself
+    return by_entry(problem, degrees, class_groups(problem), f"angle to class {class_label(problem.classes, 0)} (°)")
 
-    label = f"angle to class {class_label(problem.classes, 0)} (°)"
-    return by_class(problem, FIRST_COSINES, label, (80, 100), in_degrees)
 
-
-def by_class(
-    problem: Problem,
-    key: str,
-    label: str,
-    including: tuple[float, float] | None = None,
-    convert: Callable[[Array], Array] = np.asarray,
-) -> Figure | None:
-    """A panel for each method that has the measure. The y axis is linear if it is `including` a range, else log."""
-    shown = {one: values for one in problem.methods if not np.isnan(values := convert(one.best.curves(key))).all()}
-    if not shown:
+def own_measure(problem: Problem, key: str) -> Figure | None:
+    """A number gets a line for each method, and a list a panel for each."""
+    curves = measured(problem, key)
+    if not curves:
         return None
-    groups = [
-        group
-        for group in class_groups(problem)
-        if not all(np.isnan(values[:, :, group.members]).all() for values in shown.values())
-    ]
-    singles = 3 < len(problem.classes) <= MOST_SINGLE_CLASSES
-    note = f"{BANDS} Thin lines: single classes." if singles else BANDS
-    legend = [(group.label, {"color": group.colour}) for group in groups]
-    figure, panels = canvas(problem.name, [method.label for method in shown], ("step", label), note, legend)
-    drawn = []
-    for axes, (method, values) in zip(panels, shown.items(), strict=True):
-        for group in groups:
-            members = values[:, :, group.members]
-            drawn.append(plot_band(axes, method.best.steps, mean_of_known(members, 2), {"color": group.colour}))
+    first = next(iter(curves))
+    curves = {method: values for method, values in curves.items() if values.shape[2:] == curves[first].shape[2:]}
+    if curves[first].ndim == 2:
+        figure, (axes,) = method_canvas(problem, [""], ("step", key), methods=list(curves))
+        plot_methods(axes, problem, key, methods=list(curves))
+        return figure
+    length = curves[first].shape[2]
+    # Nothing says that a user's own list goes by class, even where it is as long.
+    is_users = key in first.config.get("own_measures", ())
+    names = [f"entry {number}" for number in range(length)] if is_users else entry_names(key, length, first.config)
+    groups: Groups = {f"mean of its {length} entries": (list(range(length)), nth_look(5))}
+    if names == problem.classes:
+        groups = class_groups(problem)
+    elif length <= MOST_SINGLE_LINES:
+        groups = {class_label(names, number): ([number], nth_look(number)) for number in range(length)}
+    return by_entry(problem, curves, groups, key)
+
+
+def by_entry(
+    problem: Problem, curves: dict[Method, Array], groups: Groups, label: str, log: bool = False
+) -> Figure | None:
+    """A panel for each method, and in it a line for each group of a list's entries."""
+    known = {
+        name: one for name, one in groups.items() if any(_is_known(values[:, :, one[0]]) for values in curves.values())
+    }
+    if not known:
+        return None
+    singles = len(groups) < sum(len(members) for members, _ in groups.values()) <= MOST_SINGLE_LINES
+    legend = [(name, look) for name, (_, look) in known.items()]
+    note = "Thin lines: single classes." if singles else ""
+    size = (1.6, 1.9 if len(curves) <= 3 else 1.6)
+    figure, panels = canvas([method.label for method in curves], ("step", label), note, legend, size, sharey=True)
+    if log:
+        means = [mean_of_known(values[:, :, members], 2) for values in curves.values() for members, _ in known.values()]
+        log_y_axis(panels[0], [mean_of_known(values, 0) for values in means])
+    for axes, (method, values) in zip(panels, curves.items(), strict=True):
+        for members, look in known.values():
+            plot_band(axes, method.best.steps, mean_of_known(values[:, :, members], 2), look)
             if singles:
-                drawn += list(mean_of_known(members, 0)) if including else []
-                axes.plot(method.best.steps, mean_of_known(members, 0), color=group.colour, linewidth=0.5, alpha=0.45)
-    for axes in panels:
-        step_axis(axes, last_step(problem))
-        if including:
-            linear_y_axis(axes, drawn, including)
-        else:
-            log_y_axis(axes, drawn)
+                each = mean_of_known(values[:, :, members], 0)
+                axes.plot(method.best.steps, each, color=look["color"], linewidth=0.4, alpha=0.45)
+        step_axis(axes, max(one.best.steps[-1] for one in problem.methods))
     return figure
+
+
+def measured(problem: Problem, key: str) -> dict[Method, Array]:
+    """The curves of those methods that have any value of it."""
+    having = [one for one in problem.methods if any(key in run.metrics.curves for run in one.best.runs)]
+    return {method: values for method in having if _is_known(values := method.best.curves(key))}
 
 
 def method_canvas(
@@ -95,33 +125,49 @@ def method_canvas(
     titles: Sequence[str],
     labels: tuple[str | Sequence[str], str],
     note: str = "",
-    size: tuple[float, float] | None = None,
+    methods: Sequence[Method] = (),
+    sharey: bool = False,
 ) -> tuple[Figure, list[Axes]]:
-    """Panels with a line for each method."""
-    legend = [(method.label, look) for method, look in zip(problem.methods, method_looks(problem), strict=True)]
-    size = size or ((3.6, 2.4) if len(problem.methods) <= 8 else (5.2, 3.8))
-    return canvas(problem.name, titles, labels, f"{BANDS} {note}".strip(), legend, size)
+    """Panels with a line for each method, or for each of `methods`."""
+    legend = [(method.label, look) for method, look in _looks(problem, methods).items()]
+    return canvas(titles, labels, note, legend, (2.0, 2.1) if len(legend) <= 8 else (3.3, 2.8), sharey)
 
 
-def plot_methods(axes: Axes, problem: Problem, key: str, against: str | None = None) -> None:
-    """Against steps, or against another measure's mean."""
-    for method, look in zip(problem.methods, method_looks(problem), strict=True):
-        x = mean_of_known(method.best.curves(against), 0) if against else method.best.steps
+def plot_methods(axes: Axes, problem: Problem, key: str, against: str = "step", methods: Sequence[Method] = ()) -> None:
+    """Against steps, or against another measure's mean. Steps and rounds get their own axis."""
+    last = 0.0
+    for method, look in _looks(problem, methods).items():
+        x = np.array(method.best.steps) if against == "step" else mean_of_known(method.best.curves(against), 0)
         plot_band(axes, x, method.best.curves(key), look, shade(problem))
+        last = max(last, x[-1])
+    if against in ("step", "round"):
+        step_axis(axes, last)
 
 
-def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look, alpha: float = 0.18) -> Array:
-    """Draws the mean of `values`, by replica and step, with its standard error. Returns the mean."""
+def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look, alpha: float = 0.18) -> None:
+    """Draws the mean of `values`, by replica and step, with its standard error."""
     mean, error = band(values)
     error[np.isinf(error)] = np.nan
     if axes.get_yscale() == "log":  # zero has no place on it
         mean[mean <= 0], error[mean <= error] = np.nan, np.nan
     known = np.pad(~np.isnan(mean), 1)
-    lone = np.flatnonzero(known[1:-1] & ~known[:-2] & ~known[2:]).tolist()  # a line would not show these
-    axes.plot(x, mean, marker="." if lone else "", markevery=lone, **look)
-    if not np.isnan(error).all():
+    marked = known[1:-1] & ~known[:-2] & ~known[2:]  # a line would not show these
+    if look["marker"]:
+        every = math.ceil(len(mean) / MARKS_ON_A_LINE)
+        marked[len(axes.lines) % every :: every] = True
+    look = {**look, "marker": look["marker"] or ".", "markevery": marked.tolist()}
+    axes.plot(x, mean, **look)
+    if _is_known(error):
         axes.fill_between(x, mean - error, mean + error, color=look["color"], alpha=alpha, linewidth=0)
-    return mean
+
+
+def mark_threshold(figure: Figure, problem: Problem) -> None:
+    """Only where the curves come near it, so that it does not stretch the axis."""
+    low, high = figure.axes[0].get_ylim()
+    if low < problem.threshold < high:
+        figure.set_label("Thin grey line: the threshold of τ.")
+        for axes in figure.axes:
+            axes.axhline(problem.threshold, color=GREY, linewidth=0.5)
 
 
 def shade(problem: Problem) -> float:
@@ -129,5 +175,10 @@ def shade(problem: Problem) -> float:
     return min(0.18, 0.8 / len(problem.methods))
 
 
-def last_step(problem: Problem) -> int:
-    return max(method.best.steps[-1] for method in problem.methods)
+def _looks(problem: Problem, methods: Sequence[Method]) -> dict[Method, Look]:
+    looks = dict(zip(problem.methods, method_looks(problem), strict=True))
+    return {method: looks[method] for method in methods or problem.methods}
+
+
+def _is_known(values: Array) -> bool:
+    return not np.isnan(values).all()

@@ -1,50 +1,96 @@
-"""Accuracy by domain, for the best setting of each method."""
+"""Accuracy by domain, and against the shift between the training and the test domains."""
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pcngd.report.figures.canvas import class_label
-from pcngd.report.figures.curves import SHARE, last_step, method_canvas, plot_methods
+from pcngd.report.figures.canvas import GREY, Look, canvas, class_label
+from pcngd.report.figures.curves import measured, method_canvas, plot_methods
+from pcngd.report.figures.looks import nth_look
 from pcngd.report.figures.results import dot_rows
-from pcngd.report.figures.scales import step_axis
+from pcngd.report.labels import counted
+from pcngd.report.leave_one_out import LEFT_OUT_ACCURACY
 from pcngd.report.metrics import MEAN_DOMAIN, WORST_DOMAIN
 from pcngd.report.problems import Problem
-from pcngd.report.statistics import band, mean_of_known
+from pcngd.report.shifts import SHIFTS, Shift, ShiftStudy, Split
+from pcngd.report.statistics import mean_of_known
 
-MOST_ROWS = 12  # for each side
+MOST_DOMAINS = 12  # of each side
+MOST_ROWS = 3  # of panels
+BIN = 0.1
+MARKS: Look = {"linestyle": "", "alpha": 0.55, "markeredgewidth": 0}
+LINE: Look = {"marker": ""}
+Measured = list[tuple[Split, Shift]]
 
 
 def curves(problem: Problem) -> Figure:
     shown = {"valid/accuracy": "Training domains, held out"}
+    if len(measured(problem, LEFT_OUT_ACCURACY)) == len(problem.methods):
+        shown[LEFT_OUT_ACCURACY] = "Left-out training domains"
     if len(problem.test_domains) > 1:
         shown |= {MEAN_DOMAIN: "Mean of the test domains", WORST_DOMAIN: "Worst test domain"}
     else:
         shown[MEAN_DOMAIN] = "Test domain"
-    figure, panels = method_canvas(problem, list(shown.values()), ("step", "accuracy"), size=(3.3, 2.4))
+    figure, panels = method_canvas(problem, list(shown.values()), ("step", "accuracy"), sharey=True)
     for axes, key in zip(panels, shown, strict=True):
         plot_methods(axes, problem, key)
-        step_axis(axes, last_step(problem))
-        axes.set_ylim(*SHARE)
     return figure
 
 
 def accuracy(problem: Problem) -> Figure:
     names, first_test = problem.train_domains + problem.test_domains, len(problem.train_domains)
-    values = [method.best.by_domain() for method in problem.methods]
+    values = [method.best.by_domain(chosen=True) for method in problem.methods]
     overall = mean_of_known(np.concatenate(values), 0)
-    sides = {"train": range(first_test), "test": range(first_test, len(names))}
-    rows = {
-        number: f"{side}: {class_label(names, number)}"
-        for side, numbers in sides.items()
-        for number in sorted(np.array(numbers)[np.argsort(overall[numbers])][:MOST_ROWS].tolist())
-    }
+    rows: dict[int, str] = {}
+    for side, numbers in (("train", np.arange(first_test)), ("test", np.arange(first_test, len(names)))):
+        hardest = numbers[np.argsort(overall[numbers])][:MOST_DOMAINS]
+        rows |= {number: f"{side}: {class_label(names, number)}" for number in sorted(hardest.tolist())}
     labels, values = list(rows.values()), [one[:, list(rows)] for one in values]
     if len(problem.test_domains) > 1:
-        labels += ["mean of the test domains", "worst test domain"]
-        values = [
-            np.column_stack([one, *(method.best.curves(key)[:, -1] for key in (MEAN_DOMAIN, WORST_DOMAIN))])
-            for one, method in zip(values, problem.methods, strict=True)
-        ]
-    note = "Training domains are scored on their held-out examples."
-    note += f" Of each side, the {MOST_ROWS} hardest are shown." if len(rows) < len(names) else ""
-    return dot_rows(problem, labels, "accuracy", list(map(band, values)), note)
+        labels += ["test domains' mean", "worst test domain"]
+        for place, method in enumerate(problem.methods):
+            summaries = [method.best.values(key, chosen=True) for key in (MEAN_DOMAIN, WORST_DOMAIN)]
+            values[place] = np.column_stack([values[place], *summaries])
+    note = f"At the {problem.selection.step} step. Training domains are scored on their held-out examples."
+    note += f" Of each side, the {MOST_DOMAINS} hardest are shown." if len(rows) < len(names) else ""
+    return dot_rows(problem, labels, "accuracy", values, note)
+
+
+def against_shift(study: ShiftStudy, worst: bool = False) -> Figure | None:
+    splits = [(split, split.shift) for split in study.splits if split.shift]
+    if not splits or (worst and all(len(split.test_domains) == 1 for split, _ in splits)):
+        return None
+    methods, rows = study.methods, _by_training_domains(splits)
+    looks = {name: nth_look(place) for place, name in enumerate(methods)}
+    note = f"Marks: splits. Lines join their means in bins of width {BIN:g}. Grey, at the foot: each shift's interval."
+    x_labels = [f"{name} shift" for _ in rows for name in SHIFTS]
+    y_label = f"{'worst' if worst else 'mean'} accuracy of the test domains"
+    legend = [(methods[name], look) for name, look in looks.items()]
+    titles = [title for title in rows for _ in SHIFTS]
+    figure, panels = canvas(titles, (x_labels, y_label), note, legend, (3.0, 2.1), sharey=True)
+    for axes, (own, name) in zip(panels, ((own, name) for own in rows.values() for name in SHIFTS), strict=True):
+        _panel(axes, own, name, looks, worst)
+    return figure
+
+
+def _by_training_domains(splits: Measured) -> dict[str, Measured]:
+    """At one shift, a rule may do well with two training domains and badly with one."""
+    rows: dict[str, Measured] = {}
+    for split, shift in sorted(splits, key=lambda one: len(one[0].problem.train_domains)):
+        rows.setdefault(counted(len(split.problem.train_domains), "training domain"), []).append((split, shift))
+    return rows if len(rows) <= MOST_ROWS else {"": splits}
+
+
+def _panel(axes: Axes, splits: Measured, name: str, looks: dict[str, Look], worst: bool) -> None:
+    points: dict[str, list[tuple[float, float]]] = {method: [] for method in looks}
+    for split, shift in splits:
+        for method in split.methods:
+            points[method.name].append((shift.values[name], split.accuracy(method, worst, chosen=True).mean))
+    for found, look in zip(points.values(), looks.values(), strict=True):
+        x, y = np.reshape([point for point in found if not np.isnan(point[1])], (-1, 2)).T
+        bins = [np.round(x / BIN) == one for one in np.unique(np.round(x / BIN))]
+        axes.plot(x, y, **look | MARKS)
+        axes.plot([x[one].mean() for one in bins], [y[one].mean() for one in bins], **look | LINE)
+    for place, interval in enumerate(sorted(shift.intervals[name] for _, shift in splits)):
+        axes.plot(interval, [0.015 * (1 + place % 4)] * 2, color=GREY, transform=axes.get_xaxis_transform())
+    axes.margins(y=0.12)

@@ -1,120 +1,142 @@
-"""Results in rows: the drop, τ and the paired differences by method; accuracy by client or domain."""
+"""Results in rows or cells: the drop, τ, the paired differences, accuracy by client or domain, and confusion."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from pcngd.report.figures.canvas import EDGE, GREY, INK, Look, canvas, class_label, text_width, wrapped
-from pcngd.report.figures.looks import MARKERS, method_looks
+from pcngd.report.cautions import pair_caution
+from pcngd.report.figures.canvas import GREY, INK, LINE, Look, canvas, class_label, name_ticks, text_width, wrapped
+from pcngd.report.figures.looks import method_looks
 from pcngd.report.figures.scales import log_axis, step_axis
-from pcngd.report.pairs import compared, leader_pairs
+from pcngd.report.metrics import CONFUSION
 from pcngd.report.problems import Problem
-from pcngd.report.statistics import Array
+from pcngd.report.selection import CHOSEN
+from pcngd.report.statistics import Array, band, mean_of_known
 
 DROPS = {
     "recall_drop": "fall of its recall",
     "loss_rise": "rise of its loss",
     "loss_rise_steps": "steps with a higher loss",
 }
-WIDEST_LABEL = 3.2
+WIDEST_LABEL = 1.7
+DOTS: Look = {"linestyle": "", "alpha": 0.6, "markersize": 5}
+# Percentages are written into a confusion matrix up to this many classes, and this many cells in all panels.
+MOST_NUMBERED, MOST_CELLS = 10, 800
 
 
-def drop(problem: Problem) -> Figure:
+def drop(problem: Problem) -> Figure | None:
+    shown = {one: words for one, words in DROPS.items() if any(m.best.estimate(one).mean > 0 for m in problem.methods)}
+    if not shown:
+        return None
     note = f"Rarest class: {class_label(problem.classes, problem.rarest)}. Bars: mean; dots: replicas."
-    figure, panels = _rows(problem.name, [method.label for method in problem.methods], list(DROPS.values()), note)
-    for axes, result in zip(panels, DROPS, strict=True):
-        means = [method.best.estimate(result).mean for method in problem.methods]
-        axes.barh(range(len(means)), means, 0.6, color=[look["color"] for look in method_looks(problem)], alpha=0.55)
-        points = [(x, row) for row, one in enumerate(problem.methods) for x in one.best.by_seed(result).values()]
-        axes.plot(*zip(*points, strict=True), ".", color=INK, markersize=4, clip_on=False)
-        axes.set_xlim(0, max((x for x, _ in points if x > 0), default=1) * 1.05)
+    figure, panels = _rows([method.label for method in problem.methods], list(shown.values()), note)
+    for axes, result in zip(panels, shown, strict=True):
+        for row, (method, look) in enumerate(zip(problem.methods, method_looks(problem), strict=True)):
+            values = list(method.best.by_seed(result).values())
+            axes.barh(row, method.best.estimate(result).mean, 0.6, color=look["color"], alpha=0.55)
+            axes.plot(values, [row] * len(values), ".", color=INK, clip_on=False)
+        axes.set_xlim(left=0)
         axes.locator_params("x", nbins=4, integer=result.endswith("steps"))
     return figure
 
 
-def tau(problem: Problem) -> Figure:
+def tau(problem: Problem) -> Figure | None:
+    taus = [[tau for tau in method.best.taus("test") if math.isfinite(tau)] for method in problem.methods]
+    every = np.concatenate(taus)
+    if not every.any():
+        return None
     labels = [f"{one.label} ({one.best.reached_tau} of {len(one.best.runs)})" for one in problem.methods]
-    note = "Dots: replicas; bar: median; arrow: not reached. Brackets: how many reached it."
-    title = f"τ: steps to a test macro recall of {problem.threshold:g}"
-    figure, (axes,) = _rows(problem.name, labels, [title], note, width=5)
-    for row, (method, look) in enumerate(zip(problem.methods, method_looks(problem), strict=True)):
-        reached = [value for value in method.best.by_seed("tau").values() if math.isfinite(value)]
-        axes.plot(reached, [row] * len(reached), "o", color=look["color"], alpha=0.5, markersize=5)
+    note = "Marks: replicas; bar: median. Brackets: how many reached it."
+    figure, (axes,) = _rows(labels, [f"steps to macro recall {problem.threshold:g}"], note)
+    for row, (method, reached, look) in enumerate(zip(problem.methods, taus, method_looks(problem), strict=True)):
+        axes.plot(reached, [row] * len(reached), **look | DOTS)
         if math.isfinite(method.best.median_tau):
-            axes.plot(method.best.median_tau, row, "|", color=INK, markersize=12, markeredgewidth=1.5)
-        if len(reached) < len(method.best.runs):
-            beyond: Look = {"transform": axes.get_yaxis_transform(), "clip_on": False}
-            axes.plot(1.02, row, ">", color=look["color"], markerfacecolor="white", **beyond)
-    taus = [value for method in problem.methods for value in method.best.by_seed("tau").values()]
-    last = max(max(method.best.steps[-1] for method in problem.methods), 1)
-    if min(taus) == 0:
-        step_axis(axes, last)
+            axes.plot(method.best.median_tau, row, "|", color=INK, markersize=11, markeredgewidth=1.3)
+    if every.all():
+        log_axis(axes, "x", every.min() / 1.5, every.max() * 1.5)
     else:
-        log_axis(axes, "x", min(*taus, last) / 2, last * 1.1)
+        step_axis(axes, every.max())
     return figure
 
 
 def differences(problem: Problem) -> Figure | None:
-    pairs = leader_pairs(problem)
+    pairs = problem.pairs[: len(problem.methods) - 1]
     if not any(pair.difference("macro_recall").count for pair in pairs):
         return None
-    note = (
-        f"{pairs[0].first.label}, the best on {problem.selection.place}, minus each rival on test, in points: "
-        "right of zero it is ahead. Lines: 95% t intervals, paired by seed; a single shared seed gives none."
-    )
-    labels = [pair.second.label + (f" ({pair.caution})" if pair.caution else "") for pair in pairs]
-    heading = f"{problem.name}: the lead of {pairs[0].first.label}"
-    figure, panels = _rows(heading, labels, [f"{name} (points)" for name in compared(problem).values()], note)
-    for axes, result in zip(panels, compared(problem), strict=True):
-        axes.axvline(0, color=GREY, linewidth=0.9)
+    labels = [pair.second.label + (f" ({caution})" if (caution := pair_caution(pair)) else "") for pair in pairs]
+    leader = pairs[0].first.label
+    note = f"{leader} minus each rival, at the {problem.selection.step} step: right of zero it is ahead."
+    figure, panels = _rows(labels, [f"{name} (points)" for name in problem.compared.values()], note)
+    panels[0].set_ylabel(wrapped(f"{pairs[0].first.algorithm} minus", max(0.7, 0.2 * len(pairs))))
+    for axes, result in zip(panels, problem.compared, strict=True):
+        axes.axvline(0, color=GREY, linewidth=0.8)
         for row, pair in enumerate(pairs):
-            difference = pair.difference(result)
-            axes.plot([100 * end for end in difference.interval], [row, row], color=INK, linewidth=1.2)
+            difference = pair.difference(CHOSEN + result)
+            axes.plot([100 * end for end in difference.interval], [row, row], color=INK)
             fill = INK if difference.excludes_zero else "white"
-            axes.plot(100 * difference.mean, row, "o", color=INK, markerfacecolor=fill, markersize=5)
+            axes.plot(100 * difference.mean, row, "o", color=INK, markerfacecolor=fill, markersize=4.5)
         axes.locator_params("x", nbins=5)
     return figure
 
 
-def dot_rows(
-    problem: Problem, labels: Sequence[str], measure: str, shares: Sequence[tuple[Array, Array]], note: str
-) -> Figure:
-    """A mark for each method in each row. `shares` has each method's means and standard errors, by row."""
-    looks = [
-        {"color": look["color"], "marker": MARKERS[place % len(MARKERS)], "markersize": 4.5, "linestyle": ""}
-        for place, look in enumerate(method_looks(problem))
-    ]
+def dot_rows(problem: Problem, labels: Sequence[str], measure: str, values: Sequence[Array], note: str) -> Figure:
+    """A mark for each method in each row. `values` are by method, replica and row."""
+    looks: list[Look] = [dict(look, linestyle="") for look in method_looks(problem)]
     legend = [(method.label, look) for method, look in zip(problem.methods, looks, strict=True)]
-    note = f"Each method at its best setting, at the last step: mean over replicas ± one standard error. {note}"
-    figure, (axes,) = _rows(problem.name, labels, [measure], note, 5.5, legend)
+    figure, (axes,) = _rows(labels, [measure], note, legend)
     offsets = np.linspace(-0.5, 0.5, len(looks) + 2)[1:-1]
-    for (means, errors), look, offset in zip(shares, looks, offsets, strict=True):
+    for (means, errors), look, offset in zip(map(band, values), looks, offsets, strict=True):
         rows = np.arange(len(labels)) + offset
         axes.plot(means, rows, **look)
-        axes.hlines(rows, means - errors, means + errors, look["color"], linewidth=1)
-    axes.set_xlim(-0.02, 1.02)
+        axes.hlines(rows, means - errors, means + errors, look["color"], linewidth=0.8)
     return figure
 
 
 def _rows(
-    heading: str,
-    labels: Sequence[str],
-    measures: Sequence[str],
-    note: str,
-    width: float = 2.3,
-    legend: Sequence[tuple[str, Look]] = (),
+    labels: Sequence[str], measures: Sequence[str], note: str, legend: Sequence[tuple[str, Look]] = ()
 ) -> tuple[Figure, list[Axes]]:
     labels = [wrapped(label, WIDEST_LABEL) for label in labels]
-    row_height = max(0.12 + 0.14 * max(label.count("\n") + 1 for label in labels), min(0.065 * len(legend), 0.6))
-    size, left = (width, row_height * (len(labels) + 0.4)), max(map(text_width, labels)) + 2 * EDGE
-    figure, panels = canvas(heading, [""] * len(measures), (measures, ""), note, legend, size, left, gap=0.35)
+    row_height = max(0.06 + LINE * max(label.count("\n") + 1 for label in labels), min(0.06 * len(legend), 0.5))
+    size = (2.0, 0.5 + row_height * (len(labels) + 0.4))
+    figure, panels = canvas([""] * len(measures), (measures, ""), note, legend, size, sharey=True)
     for axes in panels:
-        axes.set(yticks=[], ylim=(len(labels) - 0.3, -0.7))
+        axes.set_yticks(range(len(labels)), labels)
+        axes.set_ylim(len(labels) - 0.3, -0.7)
+        axes.grid(False, axis="y")
         for row in range(0, len(labels), 2):
             axes.axhspan(row - 0.5, row + 0.5, color="#f5f6f8", linewidth=0, zorder=0)
-    panels[0].set_yticks(range(len(labels)), labels)
-    panels[0].grid(False, axis="y")
     return figure, panels
+
+
+def confusion(problem: Problem) -> Figure | None:
+    shares = {}
+    for method in problem.methods:
+        if (counts := method.best.details(CONFUSION)) is not None:
+            with np.errstate(all="ignore"):
+                shares[method.label] = mean_of_known(counts / counts.sum(2, keepdims=True), 0)
+    if not shares:
+        return None
+    classes = len(problem.classes)
+    ticks, names = zip(*name_ticks(problem.classes).items(), strict=True)
+    room, side = max(map(text_width, names)), 1.3 if classes <= 4 else 1.9
+    upright = room * len(ticks) > side
+    note = f"At the {problem.selection.step} step, in percent of each true class; shaded by its square root."
+    size = (side + 0.3, side + 0.3 + (room / 2 if upright else 0))
+    figure, panels = canvas(list(shares), ("predicted class", "true class"), note, panel=size, sharey=True)
+    for axes, share in zip(panels, shares.values(), strict=True):
+        axes.imshow(share, cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="none", aspect="auto")
+        axes.grid(False)
+        axes.spines[:].set_visible(True)
+        axes.set_xticks(ticks, names if axes.get_xlabel() else [], rotation=90 if upright else 0)
+        axes.set_yticks(ticks, names)
+        if classes <= MOST_NUMBERED and len(shares) * classes**2 <= MOST_CELLS:
+            for row, column in np.argwhere(share >= (0.03 if classes > 4 else 0)):
+                text = axes.text(column, row, f"{100 * share[row, column]:.0f}", ha="center", va="center")
+                text.set(
+                    color="white" if share[row, column] > 0.35 else INK, size=5.5 if classes > 4 else 8, in_layout=False
+                )
+    return figure

@@ -1,7 +1,7 @@
 """Axes with few, plain ticks: ticks are most of a figure's drawing time."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -46,19 +46,12 @@ def log_axis(axes: Axes, which: Literal["x", "y"], low: float, high: float, nonp
         ticks = [tick for power in powers for one in multiples if low <= (tick := one * 10.0**power) <= high]
         if len(ticks) >= 3:
             break
-    ticks = ticks[:: math.ceil(len(ticks) / 6) or 1]
+    ticks = ticks[:: math.ceil(len(ticks) / 5) or 1]
     (axes.set_xscale if which == "x" else axes.set_yscale)("log", nonpositive=nonpositive)
     axes.set(**{f"{which}lim": (low, high)})
     axis = axes.xaxis if which == "x" else axes.yaxis
     axis.set_ticks(ticks, [short(tick) for tick in ticks])
     axis.set_minor_locator(NullLocator())
-
-
-def linear_y_axis(axes: Axes, curves: Iterable[Array], including: Sequence[float]) -> None:
-    values = np.concatenate([*curves, including])
-    low, high = np.nanmin(values), np.nanmax(values)
-    axes.set_ylim(low - (high - low) / 30, high + (high - low) / 30)
-    axes.locator_params("y", nbins=6, steps=[1, 2, 5, 10])
 
 
 def short(value: float) -> str:

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable
+from itertools import count
 from operator import attrgetter
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import GREY, Look, canvas
+from pcngd.report.figures.looks import nth_look
 from pcngd.report.figures.scales import log_axis, log_range, short
 from pcngd.report.speedup import Point, Speedup
 
-LINEAR: Look = {"color": GREY, "linewidth": 0.9, "linestyle": "--"}
-MISSED: Look = {"marker": "x", "linestyle": "", "markeredgewidth": 1.5}
+LINEAR: Look = {"color": GREY, "linewidth": 0.5}
+MISSED: Look = {"marker": "x", "linestyle": "", "markersize": 5, "markeredgewidth": 1.3}
 VALUES: dict[str, Callable[[Point], int]] = {"K": attrgetter("clients"), "H": attrgetter("local_steps")}
 LABELS = {"K": "K, the number of clients", "H": "H, the local steps of a round"}
-OTHER, PALETTES = {"K": "H", "H": "K"}, {"K": "plasma", "H": "viridis"}
+OTHER = {"K": "H", "H": "K"}
 MOST_TICKS = 8
 
 
@@ -28,7 +29,8 @@ def speedup(study: Speedup) -> Figure | None:
     varied = [name for name in VALUES if len(tried[name]) > 1]
     if not varied:
         return None
-    looks = {name: _looks(tried[name], PALETTES[name]) for name in VALUES}
+    places = count()
+    looks = {OTHER[name]: {value: nth_look(next(places)) for value in tried[OTHER[name]]} for name in varied}
     legend = [(f"{OTHER[name]} = {value:,}", look) for name in varied for value, look in looks[OTHER[name]].items()]
     legend += [("linear in K", LINEAR)] if "K" in varied else []
     if any(math.isnan(study.of(point)) for point in study.points):
@@ -38,7 +40,7 @@ def speedup(study: Speedup) -> Figure | None:
         f"Steps to {study.goal} at K = {base.clients:,} and H = {base.local_steps:,}, which are {base.steps:,.12g}, "
         "divided by each point's. Each is at its fastest setting, and as fine as its measurements."
     )
-    figure, panels = canvas(study.name, [""] * len(varied), ([LABELS[one] for one in varied], "speed-up"), note, legend)
+    figure, panels = canvas([""] * len(varied), ([LABELS[one] for one in varied], "speed-up"), note, legend)
     linear = np.array(tried["K"]) / base.clients
     for axes, name in zip(panels, varied, strict=True):
         _panel(axes, study, name, looks[OTHER[name]])
@@ -59,8 +61,3 @@ def _panel(axes: Axes, study: Speedup, name: str, looks: dict[int, Look]) -> Non
         if missed := [x for x, y in line.items() if math.isnan(y)]:
             heights = [0.03 + 0.08 * place / len(looks)] * len(missed)
             axes.plot(missed, heights, transform=axes.get_xaxis_transform(), color=look["color"], **MISSED)
-
-
-def _looks(values: list[int], palette: str) -> dict[int, Look]:
-    colours = colormaps[palette](np.linspace(0, 0.85, len(values)))
-    return {value: {"color": tuple(one), "marker": "."} for value, one in zip(values, colours, strict=True)}

@@ -1,86 +1,125 @@
 """The settings that were tried against the score that chose among them."""
 
 import math
+from dataclasses import dataclass
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import GREY, INK, Look, canvas
-from pcngd.report.figures.looks import nth_look
+from pcngd.report.figures.looks import method_looks, nth_look
 from pcngd.report.figures.scales import short
-from pcngd.report.labels import COMMON_TUNED, in_words, varying
+from pcngd.report.labels import in_words, varying
 from pcngd.report.problems import Problem
-from pcngd.report.selection import Method
-from pcngd.report.setting import Setting
+from pcngd.report.selection import NO_VALIDATION, VALIDATION, Method, Setting
+from pcngd.report.statistics import Estimate, estimate
 
-BEST: Look = {"marker": "o", "markersize": 11, "markerfacecolor": "none", "color": INK, "linestyle": ""}
-DIVERGED: Look = {"marker": "x", "color": "#c01048", "linestyle": "", "markeredgewidth": 1.6}
-UNSCORED: Look = {"marker": "s", "markersize": 4, "markerfacecolor": "none", "color": GREY, "linestyle": ""}
-MOST_TICKS, MOST_LEGEND_ENTRIES = 5, 24
+BEST: Look = {"marker": "o", "markersize": 9, "markerfacecolor": "none", "color": INK, "linestyle": ""}
+DROPPED: Look = {"markerfacecolor": "white", "linestyle": ""}
+DIVERGED: Look = {"marker": "x", "markersize": 5, "linestyle": "", "markeredgewidth": 1.3}
+MOST_TICKS, MOST_LEGEND_ENTRIES, MOST_IN_A_PANEL = 6, 24, 8
+
+
+@dataclass(frozen=True)
+class Point:
+    value: float  # of the axis' setting; a rule's own may be text
+    score: Estimate
+    is_best: bool
+    is_dropped: bool  # a trial that its search did not run to the end
+    diverged: bool
+
+
+Lines = dict[str, list[Point]]  # by label
 
 
 def sweep(problem: Problem) -> Figure | None:
-    """The first tuned setting that varies is the x axis; each combination of the others is a line."""
-    methods = [method for method in problem.methods + problem.failed if len(method.settings) > 1]
-    changing = {name for method in methods for name in varying(one.tuned for one in method.settings)}
-    names = [name for name in varying(one.tuned for method in methods for one in method.settings) if name in changing]
-    if not names:
+    """Where only the rate varies, each method is a line. Else it is a panel, with a line for each other combination."""
+    methods = [method for method in problem.methods + problem.failed if varying(one.tuned for one in method.settings)]
+    names = {method: varying(one.tuned for one in method.settings) for method in methods}
+    by_method = {method: _lines(method, names[method]) for method in methods}
+    points = [point for lines in by_method.values() for line in lines.values() for point in line]
+    if not any(point.score.count for point in points):
         return None
-    axis_first = {method: _axis_first(method, names) for method in methods}
-    lines = dict.fromkeys(_line(one, axis_first[method]) for method in methods for one in method.settings)
-    looks = {line: nth_look(index) | {"marker": "."} for index, line in enumerate(lines)}
-    legend = [(line, look) for line, look in looks.items() if line and len(looks) <= MOST_LEGEND_ENTRIES]
+    looks = dict(zip((one.label for one in problem.methods), method_looks(problem), strict=True))
+    if all(own == ["LR"] for own in names.values()) and len(methods) <= MOST_IN_A_PANEL and not problem.failed:
+        titles, axis_names, shown = [""], ["LR"], [{method.label: lines[""] for method, lines in by_method.items()}]
+    else:
+        titles, axis_names = [method.label for method in methods], [own[0] for own in names.values()]
+        shown, labels = (
+            list(by_method.values()),
+            dict.fromkeys(label for lines in by_method.values() for label in lines),
+        )
+        looks = {label: nth_look(place) for place, label in enumerate(labels)}
+    looks = {label: looks[label] for lines in shown for label in lines}
+    legend = [(label, look) for label, look in looks.items() if label and len(looks) <= MOST_LEGEND_ENTRIES]
     legend.append(("chosen", BEST))
-    if any(one.diverged for method in methods for one in method.settings):
-        legend.append(("a replica diverged", DIVERGED))
-    if any(not one.runs and not one.diverged for method in methods for one in method.settings):
-        legend.append(("no finished run", UNSCORED))
-    note = "At the last step: mean over the seeds that a method's settings share, ± one standard error."
-    axis_names = [axis_first[method][0] for method in methods]
-    labels = (axis_names if len(set(axis_names)) > 1 else axis_names[0], problem.selection.axis)
-    figure, panels = canvas(problem.name, [method.label for method in methods], labels, note, legend)
-    for axes, method in zip(panels, methods, strict=True):
-        _panel(axes, method, axis_first[method], looks)
-    estimates = [method.score(one) for method in methods for one in method.candidates]
-    scores = [one.mean + side * (one.error if one.count > 1 else 0) for one in estimates for side in (-1, 1)] or [0, 1]
-    margin = max(0.02, (max(scores) - min(scores)) / 6)
-    for axes in panels:
-        axes.set_ylim(min(scores) - margin, max(scores) + margin)
-        axes.locator_params("y", nbins=5)
+    if any(point.is_dropped for point in points):
+        legend.append(("dropped early", DROPPED | {"marker": "o", "color": GREY}))
+    if any(point.diverged for point in points):
+        legend.append(("diverged", DIVERGED | {"color": GREY}))
+    searched = any(setting.trials for method in methods for setting in method.settings)
+    note = f"At the {problem.selection.step} step, on the seeds that a method's settings share."
+    if searched and problem.selection.key == VALIDATION.key:
+        note = "Under LR=auto: the highest that the searched replica reached at each rate."
+    x_labels = ["learning rate" if name == "LR" else name.replace("_", " ") for name in axis_names]
+    figure, panels = canvas(titles, (x_labels, problem.selection.score or VALIDATION.score), note, legend, sharey=True)
+    for axes, lines in zip(panels, shown, strict=True):
+        _panel(axes, lines, looks)
     return figure
 
 
-def _axis_first(method: Method, names: list[str]) -> list[str]:
-    """A setting that only some rules have is the axis of those alone, and of those where nothing before it varies."""
-    own = varying(one.tuned for one in method.settings)
-    shared = names[0] if names[0] in COMMON_TUNED else "LR"
-    axis = own[0] if own and own[0] not in COMMON_TUNED else shared
-    return [axis, *(name for name in names if name != axis and (name in own or name in COMMON_TUNED))]
+def _lines(method: Method, names: list[str]) -> Lines:
+    """The first of the names is the axis."""
+    lines: Lines = {}
+    for setting in method.settings:
+        trial = setting.trials[0] if setting.trials and not setting.runs else None
+        point = Point(
+            value=setting.tuned.get(names[0], setting.tuned["LR"]),  # a rate that is not given is LR
+            score=_score(method, setting),
+            is_best=method.is_best(setting),
+            is_dropped=bool(trial and not trial.diverged and trial.steps < trial.config["budget"]),
+            diverged=bool(setting.diverged or (trial and trial.diverged)),
+        )
+        others = {name: setting.tuned[name] for name in names[1:] if name in setting.tuned}
+        lines.setdefault(", ".join(in_words(others)), []).append(point)
+    return lines
 
 
-def _panel(axes: Axes, method: Method, names: list[str], looks: dict[str, Look]) -> None:
-    """The values that were tried stand at even spaces: one far-off LR must not crowd the others together."""
-    values = {one: one.tuned.get(names[0], one.tuned["LR"]) for one in method.settings}  # a missing rate is LR
-    tried = sorted(set(values.values()))
-
-    def x(setting: Setting) -> int:
-        return tried.index(values[setting])
-
-    for line, look in looks.items():
-        if settings := sorted((one for one in method.candidates if _line(one, names) == line), key=x):
-            scores = [method.score(one) for one in settings]
-            means, errors = [score.mean for score in scores], [score.error for score in scores]
-            has_errors = not all(map(math.isnan, errors))
-            axes.errorbar(list(map(x, settings)), means, errors if has_errors else None, elinewidth=0.8, **look)
-    if method.candidates:
-        axes.plot(x(method.best), method.score(method.best).mean, **BEST)
-    for one in method.settings:
-        if one.diverged or not one.runs:
-            axes.plot(x(one), 0.04, transform=axes.get_xaxis_transform(), **(DIVERGED if one.diverged else UNSCORED))
-    ticks = range(0, len(tried), math.ceil(len(tried) / MOST_TICKS))
-    axes.set_xticks(ticks, [short(tried[tick]) for tick in ticks])
-    axes.set_xlim(-0.5, len(tried) - 0.5)
+def _score(method: Method, setting: Setting) -> Estimate:
+    """Beside trials, the winner too is shown on their seed alone."""
+    if method.selection.key != VALIDATION.key:
+        return method.score(setting) if setting in method.candidates else estimate([])
+    if setting not in method.candidates or method.selection is NO_VALIDATION:
+        return estimate(trial.score for trial in setting.trials[:1])
+    searched = {one.trials[0].config["seed"] for one in method.settings if one.trials}
+    on_searched = [score for seed, score in setting.by_seed("selection_score").items() if seed in searched]
+    return estimate(on_searched) if on_searched else method.score(setting)
 
 
-def _line(setting: Setting, names: list[str]) -> str:
-    return ", ".join(in_words({name: setting.tuned[name] for name in names[1:] if name in setting.tuned}))
+def _panel(axes: Axes, lines: Lines, looks: dict[str, Look]) -> None:
+    """Positive numbers stand on a logarithmic scale, and any other values at even spaces."""
+    tried = sorted({point.value for points in lines.values() for point in points})
+    is_log = all(not isinstance(value, str | bool) and value > 0 for value in tried)
+    x = {value: math.log10(value) if is_log else place for place, value in enumerate(tried)}
+    for number, (label, points) in enumerate(lines.items()):
+        look = looks[label]
+        scored = sorted((point for point in points if point.score.count), key=lambda point: x[point.value])
+        places, means, errors = np.reshape([(x[p.value], p.score.mean, p.score.error) for p in scored], (-1, 3)).T
+        dropped = np.array([point.is_dropped for point in scored], bool)
+        axes.plot(places, means, markevery=(~dropped).tolist(), **look)
+        axes.plot(places[dropped], means[dropped], **look | DROPPED)
+        axes.vlines(places, means - errors, means + errors, look["color"], linewidth=0.7)
+        for point in points:
+            if point.is_best:
+                axes.plot(x[point.value], point.score.mean, **BEST)
+            if point.diverged:
+                at_the_foot = 0.03 + 0.1 * number / len(lines)
+                axes.plot(
+                    x[point.value], at_the_foot, transform=axes.get_xaxis_transform(), c=look["color"], **DIVERGED
+                )
+    ticks = tried[:: math.ceil(len(tried) / MOST_TICKS)]
+    axes.set_xticks(
+        [x[one] for one in ticks], [str(one) if isinstance(one, str | bool) else short(one) for one in ticks]
+    )
+    axes.margins(0.08, 0.15)
