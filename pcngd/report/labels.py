@@ -117,7 +117,7 @@ def in_words(values: Mapping[str, object]) -> list[str]:
         text = repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
         label = name.replace("_", " ")
         if isinstance(value, bool):
-            words.append(label if value else f"no {label}")
+            words.append(label if value else f"{label} off")
         else:
             words.append(text if name in SELF_EXPLAINING else f"{label} {text}")
     return words

@@ -11,7 +11,8 @@ from pcngd.report.page_tables import UNDEFINED, Row, Table, percent
 from pcngd.report.problems import Problem, Sweep
 from pcngd.report.selection import CHOSEN
 
-SPECIAL = {character: f"\\{character}" for character in "&%$#_{}"} | {
+SPECIAL = {character: f"\\{character}" for character in "&%$#{}"} | {
+    "_": r"\_\allowbreak{}",
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -33,6 +34,7 @@ HEADS = {
     "worst_domain_accuracy": "Worst",
 }
 LONGEST_UNWRAPPED = 14
+BETWEEN = "\\medskip\n"
 
 
 def latex_tables(sweep: Sweep, across: Across) -> dict[str, bytes | None]:
@@ -43,7 +45,7 @@ def latex_tables(sweep: Sweep, across: Across) -> dict[str, bytes | None]:
         for study in across.ratios
     ]
     joined = {"summary.tex": summary, "imbalance.tex": ratios}
-    return {name: "\\par\\medskip\n".join(tabulars).encode() or None for name, tabulars in joined.items()}
+    return {name: BETWEEN.join(tabulars).encode() or None for name, tabulars in joined.items()}
 
 
 def escaped(text: str) -> str:
@@ -58,26 +60,33 @@ def escaped(text: str) -> str:
 
 
 def _summary(problem: Problem) -> str:
-    chooses, (lead, second, _) = problem.selection.chooses_step, problem.compared
+    """The shot groups have a table of their own beneath, so that both fit a column."""
+    lead, second, *_ = problem.shown
     step = f"{problem.selection.step} step"
     scores = {(step, HEADS[result]): CHOSEN + result for result in (lead, second)}
-    for result in page_tables.shot_groups(problem):
-        scores[step, result.partition("_")[0].title()] = CHOSEN + result
     if not problem.test_domains:
-        scores["Shifted", "Macro"] = "chosen_shifted_macro_recall"
-    if chooses:
-        scores["Last step", HEADS[lead]] = lead
-    rows = []
-    for method in problem.methods:
-        row: Row = {"method": method.label + (" (survivors only)" if method.best.diverged else "")}
-        rows.append(row | {head: percent(method.best.estimate(result)) for head, result in scores.items()})
+        scores["shifted", "Macro"] = "chosen_shifted_macro_recall"
+    if problem.selection.chooses_step:
+        scores["last step", HEADS[lead]] = lead
     replicas = sorted({len(method.best.runs) for method in problem.methods})
     chosen = f"chosen by {problem.selection.score}" if problem.selection.score else "nothing was chosen"
     comment = (
-        f"In percent, on the test split: {problem.compared[lead]} and {problem.compared[second]}; {chosen}. "
+        f"In percent, on the test split: {problem.shown[lead]} and {problem.shown[second]}; {chosen}. "
         f"Mean and standard error over {' or '.join(counted(count, 'replica') for count in replicas)}."
     )
-    return _tabular(problem.name, Table.of(rows), comment)
+    tabulars = [_tabular(problem.name, _scores(problem, scores), comment)]
+    if shots := {(step, name): CHOSEN + result for result, name in page_tables.shot_groups(problem).items()}:
+        comment = "Mean recall of the classes with over 100 training examples, 20 to 100, and under 20."
+        tabulars.append(_tabular("Recall by class size", _scores(problem, shots), comment))
+    return BETWEEN.join(tabulars)
+
+
+def _scores(problem: Problem, results: dict[tuple[str, str], str]) -> Table:
+    rows = []
+    for method in problem.methods:
+        row: Row = {"method": method.label + (" (survivors only)" if method.best.diverged else "")}
+        rows.append(row | {head: percent(method.best.estimate(result)) for head, result in results.items()})
+    return Table.of(rows)
 
 
 def _tabular(title: str, table: Table, comment: str) -> str:

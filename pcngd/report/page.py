@@ -23,8 +23,6 @@ def page(
         loader=jinja2.PackageLoader("pcngd.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     environment.filters |= {"counted": counted, "base64": lambda content: base64.b64encode(content).decode()}
     environment.tests["bold"] = lambda cell: isinstance(cell, page_tables.Bold)

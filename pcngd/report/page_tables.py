@@ -50,7 +50,7 @@ class Table:
 
 def results(problem: Problem) -> Iterator[Row]:
     chooses = problem.selection.chooses_step
-    lead, scores = f"at the {problem.selection.step} step", problem.compared | shot_groups(problem)
+    lead, scores = f"at the {problem.selection.step} step", problem.shown
     for method in problem.ranking:
         best = method.best
         replicas = f"{len(best.runs)}" + (f" + {best.diverged} diverged" if best.diverged else "")
@@ -59,7 +59,7 @@ def results(problem: Problem) -> Iterator[Row]:
         row[lead, "validation"] = score(best, "chosen_valid_macro_recall")
         row |= {(lead, name): score(best, CHOSEN + result) for result, name in scores.items()}
         row["logits shifted", "macro recall"] = score(best, "chosen_shifted_macro_recall")
-        for result, name in list(problem.compared.items())[:2] if chooses else ():
+        for result, name in list(scores.items())[:2] if chooses else ():
             row["at the last step", name] = score(best, result)
         yield row
 
@@ -68,6 +68,12 @@ def shot_groups(problem: Problem) -> dict[str, str]:
     """With a single group, its score would repeat the macro recall."""
     held = [name for name, (fewest, most) in SHOTS.items() if any(fewest <= count <= most for count in problem.counts)]
     return {f"{name}_shot_recall": f"{name}-shot" for name in held if len(held) > 1 and not problem.test_domains}
+
+
+def shots(problem: Problem) -> Iterator[Row]:
+    for method in problem.ranking:
+        row: Row = {"method": method.label}
+        yield row | {name: score(method.best, CHOSEN + result) for result, name in shot_groups(problem).items()}
 
 
 def training(problem: Problem) -> Iterator[Row]:
@@ -124,7 +130,7 @@ def ways_to_select(problem: Problem) -> Iterator[Row]:
     for method in problem.ranking + problem.failed:
         row: Row = {"method": method.label}
         for way, words in WAYS.items():
-            if (selected := method.selected_by(way)).candidates:
+            if (selected := method.ways[way]).candidates:
                 row[words, "setting"] = f"{selected.best.label}, step {selected.best.median('chosen_step'):,.0f}"
                 row[words, "accuracy"] = score(selected.best, "chosen_mean_domain_accuracy")
         yield row
@@ -136,7 +142,7 @@ def pairs(problem: Problem, listed: Sequence[Pair]) -> Iterator[Row]:
         row: Row = {"first": pair.first.label, "minus second": pair.second.label}
         row["seeds"] = str(pair.difference("macro_recall").count)
         for step, prefix in (steps | {"at the last step": ""}).items():
-            for result, name in list(problem.compared.items())[: 1 if steps and not prefix else None]:
+            for result, name in list(problem.shown.items())[: 1 if steps and not prefix else None]:
                 row[step, name] = _difference(pair.difference(prefix + result))
         yield row | {"caution": pair_caution(pair)}
 

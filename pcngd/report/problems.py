@@ -93,6 +93,12 @@ class Problem:
         return COMPARED_ON_DOMAINS if self.test_domains else COMPARED
 
     @property
+    def shown(self) -> dict[str, str]:
+        """Of a single test domain, the worst would repeat the mean."""
+        repeated = "worst_domain_accuracy" if len(self.test_domains) == 1 else None
+        return {result: name for result, name in self.compared.items() if result != repeated}
+
+    @property
     def ranking(self) -> list[Method]:
         """By the selection's score, if there is one. A method that has only survivors to show comes last."""
 

@@ -265,5 +265,10 @@ class Method:
     def is_best(self, setting: Setting) -> bool:
         return bool(self.candidates) and setting is self.best
 
-    def selected_by(self, selection: Selection) -> "Method":
-        return replace(self, settings=[replace(one, selection=selection) for one in self.settings], selection=selection)
+    @cached_property
+    def ways(self) -> dict[Selection, "Method"]:
+        """On domains: this method under each way to select."""
+        return {
+            way: replace(self, selection=way, settings=[replace(one, selection=way) for one in self.settings])
+            for way in (VALIDATION, LEAVE_ONE_OUT, ORACLE)
+        }

@@ -15,13 +15,10 @@ from pcngd.report.selection import (
     CLIENT_SCORES,
     COSTS_OF_TAU,
     DOMAIN_SCORES,
-    LEAVE_ONE_OUT,
-    ORACLE,
     SCORES,
     SETBACKS,
     SHIFTED_SCORES,
     SPENT,
-    VALIDATION,
     Method,
     Setting,
 )
@@ -142,8 +139,7 @@ def _on_domains(problem: Problem, method: Method, setting: Setting) -> list[Row]
     for prefix in (CHOSEN, "last_") if rows else ():
         for row, accuracies in zip(rows, setting.by_domain(prefix == CHOSEN).tolist(), strict=True):
             row |= {prefix + name: accuracy for name, accuracy in zip(names, accuracies, strict=True)}
-    for way in (VALIDATION, LEAVE_ONE_OUT, ORACLE):
-        selected = method.selected_by(way)
+    for way, selected in method.ways.items():
         own = selected.settings[method.settings.index(setting)]
         for row, results in zip(rows, own.results, strict=True):
             values = {name: results[CHOSEN + name] for name in ("step", *DOMAIN_SCORES)}

@@ -1,14 +1,18 @@
 """What the figures show, and that their text stays inside them."""
 
+import re
+
 import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from runs import RULES
 from synthetic_runs import write_run
 
+import CodeBlocks
 from pcngd.report import load
-from pcngd.report.figures import CLASS_FIGURES, FIGURES, render, save
+from pcngd.report.figures import CLASS_FIGURES, FIGURES, figures_of, render, save
 from pcngd.report.figures.canvas import house_style
+from pcngd.report.figures.curves import own_measure
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -95,3 +99,64 @@ def test_twenty_long_labels_stay_inside_the_figure_and_off_the_panels(tmp_path, 
     for index in range(20):
         write_run(tmp_path, algorithm=list(RULES)[index % 7], names=["a long class name", "b"], **options[index // 7])
     assert not overlapping(drawn(tmp_path, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "points"), [("overview", 6.75, 486), ("overview", 3.25, 234), ("tau", 6.75, 234)]
+)
+def test_a_pdf_is_as_wide_as_a_column_or_a_page(tmp_path, name, width, points):
+    write_run(tmp_path)
+    pdf = render(load(tmp_path).problems[0], name, width)["pdf"]
+    assert float(re.search(rb"/MediaBox \[ 0 0 (\S+)", pdf)[1]) == points
+
+
+def test_the_rules_lines_differ_in_dashes_and_in_marks_on_axes_fitted_to_them_without_a_title(tmp_path):
+    for rule in RULES:
+        write_run(tmp_path, algorithm=rule, test=0.6)
+    figure = drawn(tmp_path, "macro_recall")
+    lines = figure.axes[0].lines
+    assert len({line.get_marker() for line in lines}) == len({str(line._dash_pattern) for line in lines}) == len(RULES)
+    assert figure.axes[0].get_ylim() == pytest.approx((0.5, 0.6), abs=0.01)
+    assert figure.texts == []
+
+
+def test_precision_against_recall_is_that_of_the_chosen_step(tmp_path):
+    def edit(rows):
+        for row, valid in zip(rows, (0.5, 0.9, 0.6, 0.7), strict=True):
+            row |= {"valid/macro_recall": valid, "test/precision_at_recall": np.linspace(valid, 0.5, 101).tolist()}
+
+    write_run(tmp_path, edit=edit)
+    (line,) = drawn(tmp_path, "precision_recall").axes[0].lines
+    assert line.get_xydata()[[0, 50, 100]] == pytest.approx(np.array([[0, 0.9], [0.5, 0.7], [1, 0.5]]))
+
+
+def test_a_users_measures_and_a_rules_own_are_drawn_for_the_methods_that_have_them(tmp_path):
+    own = {"own_measures": ["my/number", "my/list", "my/matrix"]}
+    values = setting_all(my_number=3, my_list=[1, None, 2], my_matrix=[[1], [2]], rule_speed=[4, 5])
+    write_run(tmp_path, own_config=own, edit=values)
+    write_run(tmp_path, algorithm="PCNSGD")
+    (problem,) = load(tmp_path).problems
+    assert figures_of(problem)[-3:] == ["measure-my-number", "measure-my-list", "measure-rule-speed"]
+    for key, expected in {"my/number": [3], "my/list": [1, 2], "rule/speed": [4, 5]}.items():
+        (axes,) = own_measure(problem, key).axes
+        assert [line.get_ydata()[-1] for line in axes.lines] == expected
+    assert render(problem, "measure-my-list")["png"].startswith(b"\x89PNG")
+
+
+def test_a_users_rule_is_named_by_its_options_and_tuned_over_those_that_it_marks(tmp_path):
+    class Mine(CodeBlocks.Rule):
+        batches = CodeBlocks.oversampled
+        flavour = CodeBlocks.option("plain", "a word", tuned=True)
+        damped = CodeBlocks.option(True, "a switch")
+
+        def weights(self, groups):
+            return groups.norms
+
+    CodeBlocks.RULES["Mine"] = Mine
+    for params in ({"valid": 0.7}, {"flavour": "odd"}, {"damped": False}):
+        write_run(tmp_path, algorithm="Mine", **params)
+    assert {method.name: method.best.label for method in load(tmp_path).problems[0].methods} == {
+        "Mine": "LR 0.1, BS 64, flavour odd",
+        "Mine, damped off": "LR 0.1, BS 64, flavour plain",
+    }
+    assert [label.get_text() for label in drawn(tmp_path, "sweep").axes[0].get_xticklabels()] == ["odd", "plain"]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pcngd.report.figures.canvas import canvas, class_label, name_ticks, text_width
 from pcngd.report.figures.curves import mark_threshold, measured, method_canvas, plot_band, plot_methods, shade
-from pcngd.report.figures.looks import HEAD, method_looks
+from pcngd.report.figures.looks import COLOURS, method_looks
 from pcngd.report.figures.results import dot_rows
 from pcngd.report.figures.scales import log_range, short
 from pcngd.report.metrics import BYTES
@@ -71,7 +71,7 @@ def holdings(problem: Problem) -> Figure:
     note += f" Empty clients: {(sizes == 0).sum():,}." if sizes.min() == 0 else ""
     figure, (by_class, by_size) = _maps(problem, ["Each class's share of a client's examples", "Examples"], note)
     _paint([by_class], problem, [shares], "viridis_r")  # dark draws the eye: here to a large share
-    by_size.stairs(sizes[shown], np.arange(len(shown) + 1) - 0.5, fill=True, color=HEAD, alpha=0.7)
+    by_size.stairs(sizes[shown], np.arange(len(shown) + 1) - 0.5, fill=True, color=COLOURS[0], alpha=0.7)
     by_size.set(xlim=by_class.get_xlim(), ylabel="")
     by_size.grid(False, axis="x")
     by_size.locator_params("y", nbins=4, integer=True)

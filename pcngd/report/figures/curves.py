@@ -65,9 +65,9 @@ def angles(problem: Problem) -> Figure | None:
 
 
 def own_measure(problem: Problem, key: str) -> Figure | None:
-    """A number gets a line for each method, and a list a panel for each."""
+    """A number gets a line for each method, and a list a panel for each. One that stays at zero gets nothing."""
     curves = measured(problem, key)
-    if not curves:
+    if not any(np.nan_to_num(values).any() for values in curves.values()):
         return None
     first = next(iter(curves))
     curves = {method: values for method, values in curves.items() if values.shape[2:] == curves[first].shape[2:]}
@@ -79,7 +79,7 @@ def own_measure(problem: Problem, key: str) -> Figure | None:
     # Nothing says that a user's own list goes by class, even where it is as long.
     is_users = key in first.config.get("own_measures", ())
     names = [f"entry {number}" for number in range(length)] if is_users else entry_names(key, length, first.config)
-    groups: Groups = {f"mean of its {length} entries": (list(range(length)), nth_look(5))}
+    groups: Groups = {f"mean of its {length} entries": (list(range(length)), nth_look(0))}
     if names == problem.classes:
         groups = class_groups(problem)
     elif length <= MOST_SINGLE_LINES:

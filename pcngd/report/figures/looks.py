@@ -5,11 +5,12 @@ import numpy as np
 from pcngd.report.figures.canvas import Look, class_label
 from pcngd.report.problems import Problem
 
-# Colour-blind readers tell these apart, and neighbours differ in lightness. They go by a rule's place in RULES.
-COLOURS = ["#555555", "#e69f00", "#aa3377", "#56b4e9", "#009e73", "#003f7f", "#d55e00", "#999933"]
-DASHES = [(0, (5, 1, 1, 1, 1, 1)), (0, (4, 1.5)), (0, (1, 1)), (0, (7, 1.5)), (0, (4, 1, 1, 1)), "-", (0, (2, 2.5))]
-MARKERS = "Ps^DvoX<>"
-HEAD = COLOURS[5]
+# Colour-blind readers tell these apart, and neighbours differ in lightness.
+COLOURS = ["#003f7f", "#e69f00", "#aa3377", "#56b4e9", "#009e73", "#555555", "#d55e00", "#999933"]
+DASHES = ["-", (0, (4, 1.5)), (0, (1, 1)), (0, (7, 1.5)), (0, (4, 1, 1, 1)), (0, (5, 1, 1, 1, 1, 1)), (0, (2, 2.5))]
+MARKERS = "os^DvPX<>"
+# A rule's look goes by its place among those of its kind, but the solid line is for the default rule, the sixth.
+SWAPPED = {0: 5, 5: 0}
 Groups = dict[str, tuple[list[int], Look]]  # by label: the members of a list that one line averages, and its look
 
 
@@ -24,6 +25,8 @@ def nth_look(place: int) -> Look:
 def method_looks(problem: Problem) -> list[Look]:
     """A rule keeps its look from one problem to the next, unless another method would share its colour."""
     places = [method.config["rule_order"] for method in problem.methods]
+    if problem.config["kind"] == "classes":
+        places = [SWAPPED.get(place, place) for place in places]
     if len({place % len(COLOURS) for place in places}) < len(places):
         places = list(range(len(places)))
     return list(map(nth_look, places))
@@ -34,16 +37,12 @@ def class_groups(problem: Problem) -> Groups:
     counts = problem.counts
     by_size = sorted(range(len(counts)), key=lambda number: -counts[number])
     parts = [part.tolist() for part in np.array_split(by_size, min(3, len(counts)))]
-    places = {"head": 5, "middle": 4, "tail": 1} if len(parts) == 3 else {"head": 5, "tail": 1}
+    places = {"head": 0, "middle": 4, "tail": 1} if len(parts) == 3 else {"head": 0, "tail": 1}
     groups = {}
     for members, (name, place) in zip(parts, places.items(), strict=False):
         most, fewest = counts[members[0]], counts[members[-1]]
         examples = f"{most:,} examples" if most == fewest else f"{most:,} to {fewest:,} examples"
         who = f"class {class_label(problem.classes, members[0])}" if len(members) == 1 else f"{len(members)} classes"
-        label = (
-            f"{name}: {who} ({examples})"
-            if len(counts) > 3 or f"{who} ({examples})" in groups
-            else f"{who} ({examples})"
-        )
+        label = f"{name}: {who} ({examples})"
         groups[label] = members, nth_look(place) | {"marker": ""}
     return groups

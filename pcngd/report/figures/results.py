@@ -68,11 +68,10 @@ def differences(problem: Problem) -> Figure | None:
     if not any(pair.difference("macro_recall").count for pair in pairs):
         return None
     labels = [pair.second.label + (f" ({caution})" if (caution := pair_caution(pair)) else "") for pair in pairs]
-    leader = pairs[0].first.label
-    note = f"{leader} minus each rival, at the {problem.selection.step} step: right of zero it is ahead."
-    figure, panels = _rows(labels, [f"{name} (points)" for name in problem.compared.values()], note)
-    panels[0].set_ylabel(wrapped(f"{pairs[0].first.algorithm} minus", max(0.7, 0.2 * len(pairs))))
-    for axes, result in zip(panels, problem.compared, strict=True):
+    note = f"At the {problem.selection.step} step."
+    legend = [(f"{pairs[0].first.label} minus each rival", {"color": INK, "marker": "o"})]
+    figure, panels = _rows(labels, [f"{name} (points)" for name in problem.shown.values()], note, legend)
+    for axes, result in zip(panels, problem.shown, strict=True):
         axes.axvline(0, color=GREY, linewidth=0.8)
         for row, pair in enumerate(pairs):
             difference = pair.difference(CHOSEN + result)
