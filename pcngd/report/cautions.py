@@ -77,7 +77,8 @@ def _reversal(problem: Problem) -> str:
 def method_cautions(method: Method) -> Iterator[str]:
     best = method.best
     if best.diverged:
-        yield "A replica diverged at every setting, so these results are of survivors only"
+        where = "the rate that the search chose" if any(one.trials for one in method.settings) else "every setting"
+        yield f"A replica diverged at {where}, so these results are of survivors only (try a lower LR)"
     if not method.shared_seeds:
         yield "The settings share no seed, so each was scored on its own replicas"
     if spread := unequal_budgets(method.candidates):

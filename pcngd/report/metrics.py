@@ -109,14 +109,14 @@ def read_metrics(folder: Path, config: Config) -> Metrics:
         cosines = row.pop(COSINES, None)
         rows.append(row | {FIRST_COSINES: cosines and cosines[0]})
     columns[FIRST_COSINES] = Column(NUMBER, columns.pop(COSINES).axes[1:])
-    curves = {key: np.array([_array(row.get(key), column) for row in rows]) for key, column in columns.items()}
+    curves = {key: _array([row.get(key) for row in rows], column) for key, column in columns.items()}
     own_curves = {key: curve for key in own if (curve := _own_curve([row.get(key) for row in rows])) is not None}
 
     large = _sized(DETAILS | (CLIENT_DETAILS if has_clients else {}), config)
     details = {}
     for place in {len(rows) - 1, peak(curves[SELECTED_BY])}:
         row = _parse(_parser(tuple(large.items())), lines[place], place + 1)
-        details[place] = {key: _array(row.get(key), column) for key, column in large.items()}
+        details[place] = {key: _matrix(row.get(key), column) for key, column in large.items()}
     curves = own_curves | curves | _derived(curves, config["class_counts"])
     return Metrics(tuple(row["step"] for row in rows), curves, list(own_curves), details)
 
@@ -154,7 +154,14 @@ def _parse(parser: TypeAdapter[Row], line: bytes, number: int) -> Row:
         raise Unusable(f"{METRICS}, line {number}: {in_brief(error)}") from None
 
 
-def _array(value: Any, column: Column) -> Array:
+def _array(values: list[Any], column: Column) -> Array:
+    """By row. NaN stands for null."""
+    null = _matrix(None, column) if column.axes else None
+    return np.array([null if value is None else value for value in values], dtype=float)
+
+
+def _matrix(value: Any, column: Column) -> Array:
+    """A null one takes no memory: with 1,000 classes, every run's is null."""
     return np.broadcast_to(np.nan, cast(Any, column.axes)) if value is None else np.array(value, dtype=float)
 
 

@@ -147,7 +147,7 @@ def pairs(problem: Problem, listed: Sequence[Pair]) -> Iterator[Row]:
         yield row | {"caution": pair_caution(pair)}
 
 
-def settings(sweep: Sweep, problem: Problem) -> Iterator[Row]:
+def settings(problem: Problem) -> Iterator[Row]:
     result, name = next(iter(problem.compared.items()))
     for method, setting in problem.settings:
         row: Row = {
@@ -158,7 +158,7 @@ def settings(sweep: Sweep, problem: Problem) -> Iterator[Row]:
             "selection score": _selection_score(method, setting),
             f"test {name}": score(setting, CHOSEN + result),
             "τ": _tau(setting, "tau"),
-            "folder": sweep.relative(setting.folder),
+            "folder": setting.folder.name,
         }
         yield {head: Bold(cell) for head, cell in row.items()} if method.is_best(setting) else row
 

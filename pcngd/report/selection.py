@@ -199,9 +199,11 @@ class Setting:
         tau = dynamics.tau(*self._shared(run, curve_of(run, f"{split}/macro_recall")), self.threshold)
         return math.inf if tau is None else tau
 
-    def _shared(self, run: Run, curve: Array) -> tuple[list[int], list[float | None]]:
-        shared = np.isin(run.metrics.steps, self.steps)
-        return np.array(run.metrics.steps)[shared].tolist(), np.ma.masked_invalid(curve[shared]).tolist()
+    def _shared(self, run: Run, curve: Array) -> tuple[list[int], list[float]]:
+        """Its steps and values, where all replicas were measured and the value is known."""
+        values = dict(zip(run.metrics.steps, curve.tolist(), strict=True))
+        steps = [step for step in self.steps if not math.isnan(values.get(step, math.nan))]
+        return steps, [values[step] for step in steps]
 
 
 def gather(replicas: Sequence[AnyRun], tuned: dict[str, float], threshold: float, selection: Selection) -> Setting:

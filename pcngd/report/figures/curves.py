@@ -1,6 +1,5 @@
 """Measures against steps, for the best setting of each method."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +16,7 @@ from pcngd.report.statistics import Array, band, mean_of_known
 from pcngd.store.measures import RECALL_LEVELS, entry_names
 
 MOST_SINGLE_LINES = 10  # classes, drawn thin behind their groups; the entries of a list
-MARKS_ON_A_LINE = 6
+BETWEEN_MARKS = 0.2  # of a panel's diagonal
 
 
 def overview(problem: Problem) -> Figure:
@@ -110,7 +109,7 @@ def by_entry(
             if singles:
                 each = mean_of_known(values[:, :, members], 0)
                 axes.plot(method.best.steps, each, color=look["color"], linewidth=0.4, alpha=0.45)
-        step_axis(axes, max(one.best.steps[-1] for one in problem.methods))
+        step_axis(axes, np.concatenate([one.best.steps for one in problem.methods]))
     return figure
 
 
@@ -135,13 +134,13 @@ def method_canvas(
 
 def plot_methods(axes: Axes, problem: Problem, key: str, against: str = "step", methods: Sequence[Method] = ()) -> None:
     """Against steps, or against another measure's mean. Steps and rounds get their own axis."""
-    last = 0.0
+    drawn = []
     for method, look in _looks(problem, methods).items():
         x = np.array(method.best.steps) if against == "step" else mean_of_known(method.best.curves(against), 0)
         plot_band(axes, x, method.best.curves(key), look, shade(problem))
-        last = max(last, x[-1])
+        drawn.append(x)
     if against in ("step", "round"):
-        step_axis(axes, last)
+        step_axis(axes, np.concatenate(drawn))
 
 
 def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look, alpha: float = 0.18) -> None:
@@ -151,12 +150,12 @@ def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look,
     if axes.get_yscale() == "log":  # zero has no place on it
         mean[mean <= 0], error[mean <= error] = np.nan, np.nan
     known = np.pad(~np.isnan(mean), 1)
-    marked = known[1:-1] & ~known[:-2] & ~known[2:]  # a line would not show these
-    if look["marker"]:
-        every = math.ceil(len(mean) / MARKS_ON_A_LINE)
-        marked[len(axes.lines) % every :: every] = True
-    look = {**look, "marker": look["marker"] or ".", "markevery": marked.tolist()}
-    axes.plot(x, mean, **look)
+    lone = np.flatnonzero(known[1:-1] & ~known[:-2] & ~known[2:]).tolist()  # a line would not show these
+    if lone or not known.any():
+        marks: Look = {"marker": look["marker"] or ".", "markevery": lone}
+    else:  # each line's marks begin elsewhere, so that lines on top of one another both show
+        marks = {"markevery": (BETWEEN_MARKS * (0.38 * len(axes.lines) % 1), BETWEEN_MARKS)}
+    axes.plot(x, mean, **look | marks)
     if _is_known(error):
         axes.fill_between(x, mean - error, mean + error, color=look["color"], alpha=alpha, linewidth=0)
 

@@ -59,7 +59,7 @@ def tau(problem: Problem) -> Figure | None:
     if every.all():
         log_axis(axes, "x", every.min() / 1.5, every.max() * 1.5)
     else:
-        step_axis(axes, every.max())
+        step_axis(axes, every)
     return figure
 
 

@@ -14,9 +14,13 @@ from pcngd.report.statistics import Array
 REACH = 100
 
 
-def step_axis(axes: Axes, last: float) -> None:
-    """Logarithmic from step 1, and linear below it, so that step 0 has a place."""
-    last = max(last, 1)
+def step_axis(axes: Axes, steps: Array) -> None:
+    """Linear for a few evenly spaced steps. Else logarithmic, and linear below step 1, so that step 0 has a place."""
+    last = max(steps.max(), 1)
+    if steps[steps > 0].min(initial=last) > max(1, last / 100):
+        axes.locator_params("x", nbins=4, integer=True, steps=[1, 2, 5, 10])
+        axes.xaxis.set_major_formatter(lambda value, _: short(value))
+        return
     axes.set_xscale("symlog", linthresh=1, linscale=0.4)
     ticks = [0, *(10**power for power in range(int(math.log10(last)) + 1))]
     ticks += [int(last)] if last >= 4 * ticks[-1] else []
