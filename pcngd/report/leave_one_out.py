@@ -48,8 +48,10 @@ class Auxiliaries:
             elif run.state == DIVERGED:
                 self.diverged.add(key)
 
-    def score(self, run: Run) -> None:
-        """Gives the run a curve: the mean over its left-out domains, each over all the replicas that there are."""
+    def score(self, run: AnyRun) -> None:
+        """Gives a finished run a curve: the mean over its left-out domains, each averaged over its replicas."""
+        if not isinstance(run, Run):
+            return
         keys = _needed(run.config)
         self.serving.update(*(self.problems[key] for key in keys))
         if keys and all(self.accuracies[key] and key not in self.diverged for key in keys):

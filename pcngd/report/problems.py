@@ -13,7 +13,7 @@ from pcngd.report import labels
 from pcngd.report.leave_one_out import FOLDER as AUXILIARY_FOLDER
 from pcngd.report.leave_one_out import Auxiliaries
 from pcngd.report.metrics import CLIENTS, TEST_DOMAINS, TRAIN_DOMAINS, Config
-from pcngd.report.runs import AnyRun, LeftOut, Run, Trial, has_validation, read_runs
+from pcngd.report.runs import DEPTH_OF_A_RUN, AnyRun, LeftOut, Run, Trial, has_validation, read_runs
 from pcngd.report.selection import LEAVE_ONE_OUT, NO_VALIDATION, ORACLE, VALIDATION, Method, Selection, Setting, gather
 from pcngd.report.statistics import Array, Estimate, paired
 from pcngd.store.dynamics import rarest
@@ -103,7 +103,7 @@ class Problem:
         """By the selection's score, if there is one. A method that has only survivors to show comes last."""
 
         def order(method: Method) -> tuple[bool, float]:
-            score = method.best.estimate("selection_score")
+            score = method.best.estimate(self.selection.result)
             return method.best.diverged > 0, -score.mean if score.count else 0
 
         return sorted(self.methods, key=order)
@@ -139,9 +139,9 @@ class Sweep:
 
     @property
     def missing_auxiliaries(self) -> list[str]:
-        return list(
-            {key: one for problem in self.problems for key, one in problem.missing_auxiliaries.items()}.values()
-        )
+        """Their commands. Problems can share an auxiliary run."""
+        commands = {key: one for problem in self.problems for key, one in problem.missing_auxiliaries.items()}
+        return list(commands.values())
 
 
 def load(
@@ -164,20 +164,13 @@ def load(
         flag = "--oracle" if oracle else "--leave-one-out"
         raise BadInput(f"{flag} selects among runs on domains, and no run in {root} has any; leave it out.")
 
-    auxiliaries, apart = Auxiliaries(), []
-    groups: dict[object, list[Replica]] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: isinstance(run, Trial)):  # so that a group's first is one that counts
+    groups, apart = _grouped(runs, root)
+    auxiliaries = Auxiliaries()
+    for run in runs:
         auxiliaries.add(run)
-        if run.config is None or run.folder.relative_to(root).parts[-5:-4] == (AUXILIARY_FOLDER,):
-            apart.append(run)
-            continue
-        key: object = labels.problem_key(run.config)
-        if isinstance(run, Trial) and run.stands_in:
-            name = labels.problem_name(run.config | {"valid_from": "none"})
-            key = next((key for key, own in groups.items() if labels.problem_name(own[0][0]) == name), key)
-        groups[key].append((run.config, run))
-    for run in (run for replicas in groups.values() for _, run in replicas if isinstance(run, Run)):
-        auxiliaries.score(run)
+    for replicas in groups.values():
+        for _, run in replicas:
+            auxiliaries.score(run)
 
     problems = []
     for key, replicas in groups.items():
@@ -186,11 +179,28 @@ def load(
             apart += [run for _, run in replicas]
             continue
         for _, setting in problem.settings:
-            problem.missing_auxiliaries.update(auxiliaries.commands(setting.runs[0], root) if setting.runs else {})
             apart += setting.left_out
+            if setting.runs:
+                problem.missing_auxiliaries.update(auxiliaries.commands(setting.runs[0], root))
         problems.append(problem)
     left_out = sorted((run for run in apart if isinstance(run, LeftOut)), key=lambda run: _natural(str(run.folder)))
     return Sweep(root, _named(problems), left_out, [run for run in apart if isinstance(run, Run)])
+
+
+def _grouped(runs: list[AnyRun], root: Path) -> tuple[dict[object, list[Replica]], list[AnyRun]]:
+    """By problem, with trials last; and apart, the runs that are auxiliary or whose settings are unknown."""
+    groups: dict[object, list[Replica]] = defaultdict(list)
+    apart = []
+    for run in sorted(runs, key=lambda run: isinstance(run, Trial)):
+        if run.config is None or AUXILIARY_FOLDER in run.folder.relative_to(root).parts[:-DEPTH_OF_A_RUN]:
+            apart.append(run)
+            continue
+        key: object = labels.problem_key(run.config)
+        if isinstance(run, Trial) and run.stands_in:
+            name = labels.problem_name(run.config | {"valid_from": "none"})
+            key = next((other for other, own in groups.items() if labels.problem_name(own[0][0]) == name), key)
+        groups[key].append((run.config, run))
+    return groups, apart
 
 
 def _named(problems: list[Problem]) -> list[Problem]:
@@ -219,9 +229,8 @@ def _problem(replicas: list[Replica], threshold: float | None, on_domains: Selec
     for name, label in labels.short_names(named).items():
         algorithm, options = named[name]
         own = by_method[algorithm, options]
-        methods.append(
-            Method(algorithm, name, label, _settings(own, threshold, selection), own[0][0], selection, options)
-        )
+        settings = _settings(own, threshold, selection)
+        methods.append(Method(algorithm, name, label, settings, own[0][0], selection, options))
     methods.sort(key=_method_order)
     shared = labels.shared_options([method.options for method in methods])
     finished, failed = [one for one in methods if one.candidates], [one for one in methods if not one.candidates]

@@ -20,6 +20,7 @@ from pcngd.store.measures import SELECTED_BY
 
 # A result's name, and its curve. The bare name is the value at the last step, and CHOSEN + name at the chosen step.
 CHOSEN = "chosen_"
+SELECTION_SCORE = "chosen_selection_score"
 SCORES = {
     **{f"valid_{name}": f"valid/{name}" for name in ("macro_recall", "worst_recall", "accuracy")},
     **{name: f"test/{name}" for name in ("macro_recall", "worst_recall", "rare_recall", "accuracy")},
@@ -54,6 +55,7 @@ class Selection:
     score: str  # that curve in words
     chooses_step: bool  # or takes the last
     warning: str = ""  # goes with all that was chosen by it
+    result: str = SELECTION_SCORE  # that highest value, among a setting's results
 
     @property
     def step(self) -> str:
@@ -176,8 +178,8 @@ class Setting:
         steps = run.metrics.steps
         scores: dict[str, float] = {"step": steps[-1], "chosen_step": steps[chosen]}
         scores["chosen_shifted_step"] = math.nan if math.isnan(on_validation[shifted]) else steps[shifted]
-        scores["selection_score"] = float(curve_of(run, self.selection.key)[chosen])
-        for name, key in (SCORES | SHIFTED_SCORES | SPENT | CLIENT_SCORES | DOMAIN_SCORES).items():
+        keys = SCORES | SHIFTED_SCORES | SPENT | CLIENT_SCORES | DOMAIN_SCORES | {"selection_score": self.selection.key}
+        for name, key in keys.items():
             curve = curve_of(run, key)
             scores[name] = float(curve[-1])
             scores[CHOSEN + name] = float(curve[shifted if name in SHIFTED_SCORES else chosen])
@@ -243,7 +245,7 @@ class Method:
         """The scored settings at which nothing diverged; failing any, those at which the smallest share did."""
         scored = [one for one in self.settings if one.runs]
         if self.selection is LEAVE_ONE_OUT:
-            scored = [one for one in scored if one.estimate("selection_score").count]
+            scored = [one for one in scored if one.estimate(SELECTION_SCORE).count]
         shares = {one: one.diverged / (one.diverged + len(one.runs)) for one in scored}
         least = min(shares.values(), default=0)
         return [one for one, share in shares.items() if share == least]
@@ -252,9 +254,9 @@ class Method:
     def shared_seeds(self) -> set[int]:
         return set.intersection(*(set(one.seeds) for one in self.candidates)) if self.candidates else set()
 
-    def score(self, setting: Setting) -> Estimate:
-        """At each replica's chosen step, on the shared seeds, so that more replicas neither help nor hurt."""
-        values = setting.by_seed("selection_score")
+    def score(self, setting: Setting, result: str = SELECTION_SCORE) -> Estimate:
+        """What it is chosen by: on the shared seeds, so that more replicas neither help nor hurt."""
+        values = setting.by_seed(result)
         return estimate([values[seed] for seed in sorted(self.shared_seeds) if seed in values] or values)
 
     @cached_property

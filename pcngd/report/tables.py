@@ -16,6 +16,7 @@ from pcngd.report.selection import (
     COSTS_OF_TAU,
     DOMAIN_SCORES,
     SCORES,
+    SELECTION_SCORE,
     SETBACKS,
     SHIFTED_SCORES,
     SPENT,
@@ -75,6 +76,7 @@ def _summary(sweep: Sweep) -> Iterator[Row]:
         spread = unequal_budgets([method.best for method in problem.methods])
         shared = [f"The methods are compared at unequal budgets ({spread})"] if spread else []
         for method, one in problem.settings:
+            competes = one in method.candidates
             cautions = [*shared, *method_cautions(method)] if method.is_best(one) else partly_measured(one)
             yield {
                 **_identity(problem, method, one, tuned),
@@ -83,7 +85,7 @@ def _summary(sweep: Sweep) -> Iterator[Row]:
                 "left_out": len(one.left_out),
                 "steps": max(one.steps, default=None),
                 "examples": one.estimate("examples").mean,
-                "selection_score": method.score(one).mean if one in method.candidates else None,
+                "selection_score": method.score(one, "selection_score").mean if competes else None,
                 **_estimates({name: one.estimate(name) for name in FIRST_RESULTS + of_kinds}),
                 **{f"{cost}_median": one.median(cost) for cost in COSTS_OF_TAU if has_clients},
                 "tau_median": one.median_tau,
@@ -93,6 +95,7 @@ def _summary(sweep: Sweep) -> Iterator[Row]:
                 "cautions": ". ".join(cautions),
                 "folder": sweep.relative(one.folder),
                 "selection": problem.selection.name,
+                SELECTION_SCORE: method.score(one).mean if competes else None,
                 "stopped_early": one.stopped_early,
                 "trial_steps": one.trials[0].steps if one.trials else None,
                 "trial_score": one.trials[0].score if one.trials else None,
@@ -102,7 +105,7 @@ def _summary(sweep: Sweep) -> Iterator[Row]:
 
 def _runs(sweep: Sweep, problem: Problem) -> Iterator[Row]:
     config, tuned = problem.config, _tuned_names(sweep)
-    scores = ["step", *SCORES, *SHIFTED_SCORES, *SPENT]
+    scores = ["step", "selection_score", *SCORES, *SHIFTED_SCORES, *SPENT]
     of_curves = [*DROPS, "tau"]
     described = {name: config[name] for name in ("Dataset", "Architecture", "imbalance")}
     if problem.clients:
@@ -121,7 +124,6 @@ def _runs(sweep: Sweep, problem: Problem) -> Iterator[Row]:
                 "seed": run.seed,
                 "state": run.state,
                 "selection": problem.selection.name,
-                "selection_score": results["selection_score"],
                 **{CHOSEN + name: results[CHOSEN + name] for name in scores},
                 "chosen_shifted_step": results["chosen_shifted_step"],
                 **{f"last_{name}": results[name] for name in scores},
@@ -143,7 +145,7 @@ def _on_domains(problem: Problem, method: Method, setting: Setting) -> list[Row]
         own = selected.settings[method.settings.index(setting)]
         for row, results in zip(rows, own.results, strict=True):
             values = {name: results[CHOSEN + name] for name in ("step", *DOMAIN_SCORES)}
-            values = {"best": int(selected.is_best(own)), "score": results["selection_score"], **values}
+            values = {"best": int(selected.is_best(own)), "score": results[SELECTION_SCORE], **values}
             row |= {f"{way.name}_{name}": None if math.isnan(values["score"]) else one for name, one in values.items()}
     return rows
 

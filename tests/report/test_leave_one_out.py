@@ -45,7 +45,8 @@ def test_setting_and_step_are_those_with_the_best_mean_over_the_left_out_domains
     write_all(tmp_path, place)
     (method,) = only_problem(tmp_path, leave_one_out=True).methods
     found = [
-        method.best.estimate(name).mean for name in ("selection_score", "chosen_step", "chosen_mean_domain_accuracy")
+        method.best.estimate(name).mean
+        for name in ("chosen_selection_score", "chosen_step", "chosen_mean_domain_accuracy")
     ]
     assert [method.best.tuned["LR"], *found] == pytest.approx([0.2, 0.7, 10, 0.45])
 

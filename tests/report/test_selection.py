@@ -41,8 +41,8 @@ def test_each_replica_is_scored_at_its_first_validation_peak_and_the_old_columns
         *([1, 101, 25, 0.74, 100, 0.62], [2, 102, 75, 0.78, 100, 0.66])
     ]
     (row,) = table(tmp_path, "summary.csv")
-    columns = ("macro_recall", "valid_macro_recall", "chosen_macro_recall", "selection_score")
-    assert numbers(row, *columns) == pytest.approx([0.64, 0.6, 0.76, 0.85])
+    columns = ("macro_recall", "valid_macro_recall", "selection_score", "chosen_macro_recall", "chosen_selection_score")
+    assert numbers(row, *columns) == pytest.approx([0.64, 0.6, 0.6, 0.76, 0.85])
 
 
 def test_a_setting_that_peaks_higher_beats_one_that_ends_higher(tmp_path):

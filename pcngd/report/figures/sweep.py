@@ -12,7 +12,7 @@ from pcngd.report.figures.looks import method_looks, nth_look
 from pcngd.report.figures.scales import short
 from pcngd.report.labels import in_words, varying
 from pcngd.report.problems import Problem
-from pcngd.report.selection import NO_VALIDATION, VALIDATION, Method, Setting
+from pcngd.report.selection import NO_VALIDATION, SELECTION_SCORE, VALIDATION, Method, Setting
 from pcngd.report.statistics import Estimate, estimate
 
 BEST: Look = {"marker": "o", "markersize": 9, "markerfacecolor": "none", "color": INK, "linestyle": ""}
@@ -93,7 +93,7 @@ def _score(method: Method, setting: Setting) -> Estimate:
     if setting not in method.candidates or method.selection is NO_VALIDATION:
         return estimate(trial.score for trial in setting.trials[:1])
     searched = {one.trials[0].config["seed"] for one in method.settings if one.trials}
-    on_searched = [score for seed, score in setting.by_seed("selection_score").items() if seed in searched]
+    on_searched = [score for seed, score in setting.by_seed(SELECTION_SCORE).items() if seed in searched]
     return estimate(on_searched) if on_searched else method.score(setting)
 
 
