@@ -34,14 +34,14 @@ HEADS = {
     "worst_domain_accuracy": "Worst",
 }
 LONGEST_UNWRAPPED = 14
-BETWEEN = "\\medskip\n"
+BETWEEN = "\\bigskip\n"
 
 
 def latex_tables(sweep: Sweep, across: Across) -> dict[str, bytes | None]:
     """None for a file that does not apply."""
     summary = [_summary(problem) for problem in sweep.problems if problem.methods]
     ratios = [
-        _tabular(study.name, Table.of(page_tables.ratios(study)), f"In percent: {study.score}.")
+        _tabular(f"{study.name}: {study.score} (%)", Table.of(page_tables.ratios(study)), "Mean and standard error.")
         for study in across.ratios
     ]
     joined = {"summary.tex": summary, "imbalance.tex": ratios}
@@ -61,9 +61,9 @@ def escaped(text: str) -> str:
 
 def _summary(problem: Problem) -> str:
     """The shot groups have a table of their own beneath, so that both fit a column."""
-    lead, second, *_ = problem.shown
-    step = f"{problem.selection.step} step"
-    scores = {(step, HEADS[result]): CHOSEN + result for result in (lead, second)}
+    results = [result for result in list(problem.compared)[:2] if result in problem.shown]
+    step, lead = f"{problem.selection.step} step", results[0]
+    scores = {(step, HEADS[result]): CHOSEN + result for result in results}
     if not problem.test_domains:
         scores["shifted", "Macro"] = "chosen_shifted_macro_recall"
     if problem.selection.chooses_step:
@@ -71,13 +71,14 @@ def _summary(problem: Problem) -> str:
     replicas = sorted({len(method.best.runs) for method in problem.methods})
     chosen = f"chosen by {problem.selection.score}" if problem.selection.score else "nothing was chosen"
     comment = (
-        f"In percent, on the test split: {problem.shown[lead]} and {problem.shown[second]}; {chosen}. "
+        f"In percent, on the test split: {' and '.join(problem.shown[one] for one in results)}; {chosen}. "
         f"Mean and standard error over {' or '.join(counted(count, 'replica') for count in replicas)}."
     )
-    tabulars = [_tabular(problem.name, _scores(problem, scores), comment)]
+    title = f"{problem.name}: test {'accuracy' if problem.test_domains else 'recall'} (%)"
+    tabulars = [_tabular(title, _scores(problem, scores), comment)]
     if shots := {(step, name): CHOSEN + result for result, name in page_tables.shot_groups(problem).items()}:
         comment = "Mean recall of the classes with over 100 training examples, 20 to 100, and under 20."
-        tabulars.append(_tabular("Recall by class size", _scores(problem, shots), comment))
+        tabulars.append(_tabular("The same, by class size", _scores(problem, shots), comment))
     return BETWEEN.join(tabulars)
 
 
@@ -92,14 +93,13 @@ def _scores(problem: Problem, results: dict[tuple[str, str], str]) -> Table:
 def _tabular(title: str, table: Table, comment: str) -> str:
     width = len(table.columns)
     wraps = max(len(row[0]) for row in table.rows) > LONGEST_UNWRAPPED
-    first = f"p{{{1.4 / (width + 0.4):.2f}\\linewidth}}" if wraps else "l"
+    first = f"p{{{1.5 / (width + 0.2):.2f}\\linewidth}}" if wraps else "l"
     lines = [
         f"% {comment}",
-        r"{\footnotesize\setlength{\tabcolsep}{2pt}\noindent",
+        r"{\footnotesize\setlength{\tabcolsep}{2pt}",
+        rf"\noindent\parbox{{\linewidth}}{{\raggedright\itshape {escaped(title)}}}\par\nobreak\smallskip\noindent",
         rf"\begin{{tabular*}}{{\linewidth}}{{@{{\extracolsep{{\fill}}}}{first}{'c' * (width - 1)}@{{}}}}",
         r"\toprule",
-        rf"\multicolumn{{{width}}}{{@{{}}p{{\linewidth}}@{{}}}}{{\itshape {escaped(title)}}} \\",
-        r"\midrule",
         *_groups(table),
         _row([escaped(name[:1].upper() + name[1:]) for _, name in table.columns]),
         r"\midrule",

@@ -72,7 +72,8 @@ def canvas(
     columns = math.ceil(len(titles) / rows)
     titles = [wrapped(title, width / columns - 0.2) for title in titles]
     entries = [wrapped(label, width - LEGEND_HANDLE) for label, _ in legend]
-    per_row = max(1, int(width / (LEGEND_HANDLE + max(map(text_width, entries), default=0))))
+    lengths = [LEGEND_HANDLE + text_width(entry) for entry in entries]
+    per_row = max(1, len(entries) if sum(lengths) <= width else int(width / max(lengths)))
     height = rows * (panel[1] + _height(titles)) + math.ceil(len(entries) / per_row) * _height(entries)
 
     figure = Figure((width, height), layout="constrained", label=note)

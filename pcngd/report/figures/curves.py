@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from pcngd.report.figures.canvas import GREY, Look, canvas, class_label
 from pcngd.report.figures.looks import Groups, class_groups, method_looks, nth_look
 from pcngd.report.figures.scales import log_y_axis, step_axis
+from pcngd.report.labels import counted
 from pcngd.report.metrics import FIRST_COSINES, PRECISIONS
 from pcngd.report.problems import Problem
 from pcngd.report.selection import Method
@@ -21,7 +22,10 @@ BETWEEN_MARKS = 0.2  # of a panel's diagonal
 
 def overview(problem: Problem) -> Figure:
     rare = problem.rarest
-    titles = [f"Rarest class: {class_label(problem.classes, rare)} ({problem.counts[rare]:,} examples)", "Macro recall"]
+    titles = [
+        f"Rarest class: {class_label(problem.classes, rare)} ({counted(problem.counts[rare], 'example')})",
+        "Macro recall",
+    ]
     figure, panels = method_canvas(problem, titles, ("step", "test recall"))
     for axes, key in zip(panels, ("test/rare_recall", "test/macro_recall"), strict=True):
         plot_methods(axes, problem, key)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pcngd.report.figures.canvas import Look, class_label
+from pcngd.report.labels import counted
 from pcngd.report.problems import Problem
 
 # Colour-blind readers tell these apart, and neighbours differ in lightness.
@@ -41,7 +42,7 @@ def class_groups(problem: Problem) -> Groups:
     groups = {}
     for members, (name, place) in zip(parts, places.items(), strict=False):
         most, fewest = counts[members[0]], counts[members[-1]]
-        examples = f"{most:,} examples" if most == fewest else f"{most:,} to {fewest:,} examples"
+        examples = counted(most, "example") if most == fewest else f"{most:,} to {fewest:,} examples"
         who = f"class {class_label(problem.classes, members[0])}" if len(members) == 1 else f"{len(members)} classes"
         label = f"{name}: {who} ({examples})"
         groups[label] = members, nth_look(place) | {"marker": ""}
