@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import GREY, Look, canvas, class_label
 from pcngd.report.figures.curves import measured, method_canvas, plot_methods
-from pcngd.report.figures.looks import nth_look
+from pcngd.report.figures.looks import looks_of
 from pcngd.report.figures.results import dot_rows
 from pcngd.report.labels import counted
 from pcngd.report.leave_one_out import LEFT_OUT_ACCURACY
@@ -61,7 +61,8 @@ def against_shift(study: ShiftStudy, worst: bool = False) -> Figure | None:
     if not splits or (worst and all(len(split.test_domains) == 1 for split, _ in splits)):
         return None
     methods, rows = study.methods, _by_training_domains(splits)
-    looks = {name: nth_look(place) for place, name in enumerate(methods)}
+    by_name = {method.name: method for split in study.splits for method in split.methods}
+    looks = dict(zip(methods, looks_of(by_name[name] for name in methods), strict=True))
     note = f"Marks: splits. Lines join their means in bins of width {BIN:g}. Grey, at the foot: each shift's interval."
     x_labels = [f"{name} shift" for _ in rows for name in SHIFTS]
     y_label = f"{'worst' if worst else 'mean'} accuracy of the test domains"
@@ -94,3 +95,4 @@ def _panel(axes: Axes, splits: Measured, name: str, looks: dict[str, Look], wors
     for place, interval in enumerate(sorted(shift.intervals[name] for _, shift in splits)):
         axes.plot(interval, [0.015 * (1 + place % 4)] * 2, color=GREY, transform=axes.get_xaxis_transform())
     axes.margins(y=0.12)
+    axes.set_xlim(min(-0.01, axes.get_xlim()[0]), max(BIN, axes.get_xlim()[1]))  # a shift near zero must look it

@@ -1,10 +1,13 @@
 """Which line stands for which method or classes. No two differ by colour alone, so they survive grey print."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from pcngd.report.figures.canvas import Look, class_label
 from pcngd.report.labels import counted
 from pcngd.report.problems import Problem
+from pcngd.report.selection import Method
 
 # Colour-blind readers tell these apart, and neighbours differ in lightness.
 COLOURS = ["#003f7f", "#e69f00", "#aa3377", "#56b4e9", "#009e73", "#555555", "#d55e00", "#999933"]
@@ -24,10 +27,13 @@ def nth_look(place: int) -> Look:
 
 
 def method_looks(problem: Problem) -> list[Look]:
+    return looks_of(problem.methods)
+
+
+def looks_of(methods: Iterable[Method]) -> list[Look]:
     """A rule keeps its look from one problem to the next, unless another method would share its colour."""
-    places = [method.config["rule_order"] for method in problem.methods]
-    if problem.config["kind"] == "classes":
-        places = [SWAPPED.get(place, place) for place in places]
+    orders = [(method.config["kind"], method.config["rule_order"]) for method in methods]
+    places = [SWAPPED.get(order, order) if kind == "classes" else order for kind, order in orders]
     if len({place % len(COLOURS) for place in places}) < len(places):
         places = list(range(len(places)))
     return list(map(nth_look, places))
