@@ -1,7 +1,7 @@
 """Axes with few, plain ticks: ticks are most of a figure's drawing time."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
@@ -14,9 +14,13 @@ from pcngd.report.statistics import Array
 REACH = 100
 
 
-def step_axis(axes: Axes, last: float) -> None:
-    """Logarithmic from step 1, and linear below it, so that step 0 has a place."""
-    last = max(last, 1)
+def step_axis(axes: Axes, steps: Array) -> None:
+    """Linear for a few evenly spaced steps. Else logarithmic, and linear below step 1, so that step 0 has a place."""
+    last = max(steps.max(), 1)
+    if steps[steps > 0].min(initial=last) > max(1, last / 100):
+        axes.locator_params("x", nbins=4, integer=True, steps=[1, 2, 5, 10])
+        axes.xaxis.set_major_formatter(lambda value, _: short(value))
+        return
     axes.set_xscale("symlog", linthresh=1, linscale=0.4)
     ticks = [0, *(10**power for power in range(int(math.log10(last)) + 1))]
     ticks += [int(last)] if last >= 4 * ticks[-1] else []
@@ -46,19 +50,12 @@ def log_axis(axes: Axes, which: Literal["x", "y"], low: float, high: float, nonp
         ticks = [tick for power in powers for one in multiples if low <= (tick := one * 10.0**power) <= high]
         if len(ticks) >= 3:
             break
-    ticks = ticks[:: math.ceil(len(ticks) / 6) or 1]
+    ticks = ticks[:: math.ceil(len(ticks) / 5) or 1]
     (axes.set_xscale if which == "x" else axes.set_yscale)("log", nonpositive=nonpositive)
     axes.set(**{f"{which}lim": (low, high)})
     axis = axes.xaxis if which == "x" else axes.yaxis
     axis.set_ticks(ticks, [short(tick) for tick in ticks])
     axis.set_minor_locator(NullLocator())
-
-
-def linear_y_axis(axes: Axes, curves: Iterable[Array], including: Sequence[float]) -> None:
-    values = np.concatenate([*curves, including])
-    low, high = np.nanmin(values), np.nanmax(values)
-    axes.set_ylim(low - (high - low) / 30, high + (high - low) / 30)
-    axes.locator_params("y", nbins=6, steps=[1, 2, 5, 10])
 
 
 def short(value: float) -> str:
