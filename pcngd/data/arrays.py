@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from pcngd.data.classes import warn_of_strays
 from pcngd.data.limits import LONGEST_SIDE, check_classes, check_columns
 from pcngd.data.options import DataOptions
 from pcngd.data.source import UNKNOWN, Examples, Source
 from pcngd.errors import BadInput, notice
 
 HOW = "save it with numpy.savez(path, x_train=…, y_train=…, x_test=…, y_test=…)"
+NO_CLASS = -100  # as in torch
 
 
 def read(options: DataOptions) -> Source:
@@ -22,11 +24,11 @@ def read(options: DataOptions) -> Source:
     missing = [key for split in splits for key in (f"x_{split}", f"y_{split}") if key not in arrays]
     if missing:
         raise BadInput(f"{path} lacks {missing[0]} (it holds {', '.join(arrays) or 'nothing'}); {HOW}.")
-    return source_from(arrays, path)
+    return source_from(arrays, path, options.classes)
 
 
-def source_from(arrays: dict[str, np.ndarray], path: Path | str) -> Source:
-    """`path` says where they came from."""
+def source_from(arrays: dict[str, np.ndarray], path: Path | str, classes: str | None = None) -> Source:
+    """`path` says where they came from. With `classes`, that option alone decides which labels count."""
     splits = [split for split in ("train", "test", "valid") if f"x_{split}" in arrays]
     inputs = {split: _inputs(arrays[f"x_{split}"], f"x_{split} in {path}") for split in splits}
     labels = {split: _labels(arrays[f"y_{split}"], f"y_{split} in {path}") for split in splits}
@@ -42,12 +44,31 @@ def source_from(arrays: dict[str, np.ndarray], path: Path | str) -> Source:
     if _channels_come_last(inputs["train"]):
         notice(f"x_train has shape {inputs['train'].shape}: read as images with their channels last.")
         inputs = {split: np.moveaxis(x, -1, 1) for split, x in inputs.items()}
-    names = np.unique(np.concatenate(list(labels.values())))
+    kept = {
+        split: np.arange(len(y)) if classes else _labelled(y, f"y_{split} in {path}") for split, y in labels.items()
+    }
+    names = np.unique(np.concatenate([labels[split][kept[split]] for split in splits]))
     check_classes(len(names), str(path), "give each example its class, not a measurement")
-    examples = {split: Examples.of(inputs[split], np.searchsorted(names, labels[split])) for split in splits}
+    examples = {
+        split: Examples(inputs[split], rows, np.searchsorted(names, labels[split][rows]))
+        for split, rows in kept.items()
+    }
     source = Source([str(name) for name in names], examples["train"], examples.get("test"), examples.get("valid"))
+    warn_of_strays(source.names, source.train.labels, lambda at: f"y_train[{kept['train'][at]}] of {path}", classes)
     has_domains = any(f"domain_{split}" in arrays for split in splits)
     return _with_domains(source, examples, arrays, path) if has_domains else source
+
+
+def _labelled(y: np.ndarray, what: str) -> np.ndarray:
+    """The rows that have a class. Among text, numpy and pandas write a missing label as nan or <NA>."""
+    rows = np.flatnonzero(~np.isin(y, ["nan", "<NA>", str(NO_CLASS)] if y.dtype.kind == "U" else [NO_CLASS]))
+    if not len(rows):
+        raise BadInput(f"every label of {what} is NaN or {NO_CLASS}, which is no class; give the real labels.")
+    if len(rows) < len(y):
+        notice(
+            f"{len(y) - len(rows):,} labels of {what} are NaN or {NO_CLASS}; their examples are left out.", "warning"
+        )
+    return rows
 
 
 def _with_domains(
@@ -58,7 +79,7 @@ def _with_domains(
     for split, examples in splits.items():
         key = f"domain_{split}"
         if key in arrays:
-            written[split] = _domains(arrays[key], len(examples.rows), f"{key} in {path}")
+            written[split] = _domains(arrays[key], len(examples.inputs), f"{key} in {path}")[examples.rows]
         elif split == "valid":
             notice(f"{path} has no domain_valid, so all of x_valid is taken to be from the training domains.")
         else:
@@ -70,7 +91,8 @@ def _with_domains(
         np.searchsorted(found, written[split]) if split in written else np.full(len(examples.rows), UNKNOWN)
         for split, examples in splits.items()
     ]
-    inputs, labels = (np.concatenate([getattr(part, key) for part in splits.values()]) for key in ("inputs", "labels"))
+    inputs = np.concatenate([part.inputs[part.rows] for part in splits.values()])
+    labels = np.concatenate([part.labels for part in splits.values()])
     sizes = {split: len(examples.rows) for split, examples in splits.items()}
     whole = Source.of_parts(source.names, Examples.of(inputs, labels, np.concatenate(groups)), sizes)
     names = [str(name).removesuffix(".0") if found.dtype.kind == "f" else str(name) for name in found]
@@ -156,6 +178,7 @@ def _labels(y: np.ndarray, what: str) -> np.ndarray:
         raise BadInput(f"{what} has shape {y.shape}; give one label for each example (for one-hot rows, their argmax).")
     if y.dtype.kind in "US":
         return np.char.decode(y, "utf-8", "replace") if y.dtype.kind == "S" else y
+    y = np.where(np.isnan(y), NO_CLASS, y) if y.dtype.kind == "f" else y
     if y.dtype.kind not in "fiub" or not (np.isfinite(y) & (y == np.round(y.astype(float)))).all():
         raise BadInput(f"{what} holds labels that are neither whole numbers nor text; give each example its class.")
     return y.astype(np.int64)

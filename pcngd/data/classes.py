@@ -1,10 +1,17 @@
 """Choosing, merging and ordering classes."""
 
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+
 import numpy as np
 
 from pcngd.data.source import Source
-from pcngd.data.wording import some_of
-from pcngd.errors import BadInput, choose
+from pcngd.data.wording import listing, some_of
+from pcngd.errors import BadInput, choose, notice
+
+MOST_LISTED = 30
+# A stray has at most so many examples, and the second largest class at least so many times more.
+STRAYS = ((2, 5), (10, 50))
 
 
 def chosen_classes(source: Source, wanted: str | None) -> dict[str, list[int]]:
@@ -20,8 +27,43 @@ def chosen_classes(source: Source, wanted: str | None) -> dict[str, list[int]]:
         raise BadInput(f"there is only one class, {next(iter(classes))!r}; {fix}.")
     for name, members in classes.items():
         if not counts[members].sum():
-            raise BadInput(f"class {name!r} has no training example; add some, or leave it out with --classes.")
+            others = [[source.names[m] for m in merged] for merged in classes.values() if counts[merged].sum()]
+            fix = f", or leave it out with {classes_option(others, source.names)}" if len(others) > 1 else ""
+            raise BadInput(f"class {name!r} has no training example; add some{fix}.")
     return classes
+
+
+def classes_option(groups: Sequence[Sequence[str]], names: Sequence[str]) -> str:
+    """The option that makes each group one class."""
+    return listing("--classes", groups, names, 0) if len(groups) <= MOST_LISTED else "--classes and a list to keep"
+
+
+def warn_of_strays(names: list[str], labels: np.ndarray, where: Callable[[int], str], wanted: str | None) -> None:
+    """A mistyped label weighs as much as any class. `where` locates one of the training `labels`."""
+    counts = np.bincount(labels, minlength=len(names))
+    by_size = [[int(number)] for number in np.argsort(-counts, kind="stable") if counts[number]]
+    classes = list(_listed(wanted, names).values()) if wanted and wanted.lower() != "superclasses" else by_size
+    sizes = [counts[members].sum() for members in classes]
+    second = sorted(sizes)[-2:][0]
+    is_stray = [any(0 < size <= most and size * times <= second for most, times in STRAYS) for size in sizes]
+    strays = [members[0] for members, stray in zip(classes, is_stray, strict=True) if stray and len(members) == 1]
+    if not strays:
+        return
+    kept = [[names[member] for member in members] for members in classes if members[0] not in strays]
+    merged, homes = [list(group) for group in kept], {group[0].casefold(): place for place, group in enumerate(kept)}
+    lines = ["these labels are so rare that they may be mistakes:"]
+    for stray in strays[:MOST_LISTED]:
+        first = where(int(np.argmax(labels == stray)))
+        lines.append(f"{names[stray]!r}: {counts[stray]} of {len(labels):,} examples, first in {first}")
+        for nearest in get_close_matches(names[stray].casefold(), homes, 1, cutoff=0.4):
+            merged[homes[nearest]].append(names[stray])
+    lines.append(
+        f"Each is a class all the same, so they get {len(strays)}/{len(classes)} of every step of a rule that balances "
+        "the classes, which can ruin the others' recall."
+    )
+    lines.append(f"To drop them, give {classes_option(kept, names)}")
+    lines += [f"To merge them, give {classes_option(merged, names)}"] if merged != kept else []
+    notice("\n!!!   ".join(lines), "\n!!! warning")
 
 
 def _means_superclasses(wanted: str, source: Source) -> bool:

@@ -12,6 +12,7 @@ from pcngd.config.checks import is_pretrained
 from pcngd.data import arrays, table, white_of
 from pcngd.data.images.decoding import decode_all
 from pcngd.data.images.listing import files_below, is_image
+from pcngd.data.options import DataOptions
 from pcngd.data.source import Inputs
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
@@ -22,7 +23,7 @@ Origin = tuple[Path, int | None]  # a file, and a table's line number or an arra
 Block = tuple[list[Origin], np.ndarray]
 
 
-def new_inputs(path: Path, config: dict[str, Any]) -> Iterator[Block]:
+def new_inputs(path: Path, config: dict[str, Any], options: DataOptions) -> Iterator[Block]:
     if not path.exists():
         raise BadInput(f"there is no file or folder {path}; check its name.")
     at_once = min(MOST_AT_ONCE, max(1, NUMBERS_AT_ONCE // prod(config["input_shape"])))
@@ -30,7 +31,7 @@ def new_inputs(path: Path, config: dict[str, Any]) -> Iterator[Block]:
     if "table" in config["preprocessing"]:
         if is_array or is_image(path) or path.is_dir():
             raise BadInput(f"this run was trained on a table, and {path} is none; give it a file like that table.")
-        encoded, lines = table.read_new(path, config["preprocessing"]["table"])
+        encoded, lines = table.read_new(path, config["preprocessing"]["table"], options)
         return _rows(path, encoded, lines.tolist(), at_once)
     if is_array:
         inputs = _array(path, config)

@@ -75,6 +75,10 @@ class DataOptions(Options):
     text_columns: str | None = of_tables(None, "Table: read these columns as text, whatever they hold", checks.names)
     header_line: int | None = of_tables(None, "Table: the line that names the columns; 0: none does", integer(0))
     decimal: str | None = of_tables(None, "Table: the decimal mark, point or comma", one_of(["point", "comma"]))
+    dates: str | None = of_tables(
+        None, "Table: day-first or month-first, for dates such as 01/02/2024", one_of(["day-first", "month-first"])
+    )
+    sheet: str | None = of_tables(None, "Table: a workbook's sheet; default: the fullest", checks.text)
 
     train_domains: str | None = of_data(
         None,

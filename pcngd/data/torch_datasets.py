@@ -33,7 +33,7 @@ def read(options: DataOptions) -> Source:
         arrays[f"x_{split}"], arrays[f"y_{split}"] = _examples(
             dataset, options.image_size, f"the {split} split of {what}"
         )
-    source = source_from(arrays, what)
+    source = source_from(arrays, what, options.classes)
     names = getattr(datasets["train"], "classes", None)
     if isinstance(names, list | tuple) and all(name.isdecimal() and int(name) < len(names) for name in source.names):
         source.names[:] = [str(names[int(number)]) for number in source.names]

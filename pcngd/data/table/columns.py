@@ -1,120 +1,121 @@
-"""Reads CSV files, a chunk at a time, into columns of numbers and columns of codes for text."""
+"""From a file's cells to a frame of numbers and text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
 
-import numpy as np
+import pandas as pd
 
 from pcngd.data.table import cells as meaning
-from pcngd.data.table.cells import DATE, LARGEST_NUMBER, NUMBER, TEXT, fold
+from pcngd.data.table.cells import DATE, LARGEST_NUMBER, NUMBER, TEXT, fold, written
 from pcngd.data.table.layout import Layout
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput
 
 TOTALS = {"total", "totals", "grand total", "sum"}
+# The first rows decide what a column holds. Stored runs depend on how many they are.
+CELLS_TO_JUDGE, FEWEST_ROWS_TO_JUDGE = 2**15, 64
+
+Spelling = dict[str, str | None]  # a file's `decimal` mark and the order of its `dates`; None: not known
+# For each of those, the kind of column that shows it, and the ways in which a cell can be read.
+READINGS = {"decimal": (NUMBER, meaning.decimal_marks), "dates": (DATE, meaning.date_orders)}
+DOUBTS = {
+    "decimal": "could be a fraction or thousands; give --decimal point or --decimal comma",
+    "dates": "could begin with its day or its month; give --dates day-first or --dates month-first",
+}
 
 
 @dataclass
 class Column:
     name: str
     kind: str | None = None  # None: only gaps so far
-    codes: dict[str, int] = field(default_factory=lambda: {"": 0})  # of each text, as it was written
-    parts: list[np.ndarray] = field(default_factory=list)
-
-    def take_values(self) -> np.ndarray:
-        """Numbers, with NaN for gaps, or codes. The column then lets go of them."""
-        values, self.parts = np.concatenate(self.parts), []
-        return np.nan_to_num(values).astype(np.int32) if self.kind == TEXT else values
+    unit: str = ""
 
 
 class ColumnReader:
-    """Appends one file's rows to `columns`, which it finds by name."""
+    """Reads the `columns` that it finds by name in one file. It completes them, and the `spelling`."""
 
-    def __init__(self, layout: Layout, columns: Sequence[Column], mark: str | None, likely_mark: str | None) -> None:
-        """`mark` is the decimal mark, if the user gave it. `likely_mark` serves where this file leaves it open."""
-        self.layout, self.columns = layout, columns
-        self.mark, self.likely_mark = mark, likely_mark
-        self.path: Path = layout.file.path
-
-    def read(self) -> np.ndarray:
-        """The rows' line numbers."""
-        places = self._places()
-        all_lines = []
-        for lines, chunk in self.layout.chunks():
-            found = [(column, chunk[place]) for column, place in zip(self.columns, places, strict=True)]
-            for column, cells in found:
-                column.kind = column.kind or meaning.kind_of(cells)
-            self.mark = self.mark or self._find_mark([pair for pair in found if pair[0].kind == NUMBER], lines)
-            for column, cells in found:
-                column.parts.append(self._values(column, cells, lines))
-            all_lines.append(np.array(lines))
-        self._refuse_totals(chunk[0], lines)
-        return np.concatenate(all_lines)
-
-    def _refuse_totals(self, first_cells: Sequence[str], lines: list[int]) -> None:
-        last = first_cells[-1]
-        if fold(last).rstrip(":") in TOTALS and first_cells.count(last) == 1 and len(lines) > 1:
-            why = "begins what looks like a row of totals; delete the row, or move it up if it is an example"
-            self._refuse(Column(self.layout.names[0]), lines[-1], last, why)
-
-    def _places(self) -> list[int]:
-        names = self.layout.names
-        places = {name: place for form in (map(fold, names), names) for place, name in enumerate(form)}
-        missing = [column.name for column in self.columns if not {column.name, fold(column.name)} & places.keys()]
-        if missing:
+    def __init__(self, layout: Layout, columns: Sequence[Column], spelling: Spelling, likely: Spelling) -> None:
+        """`likely` serves where the file leaves its spelling open."""
+        self.layout, self.spelling, self.likely = layout, spelling, likely
+        self.rows_to_judge = max(FEWEST_ROWS_TO_JUDGE, CELLS_TO_JUDGE // len(layout.names))
+        self.places = [(column, layout.place(column.name)) for column in columns]
+        if missing := [column.name for column, place in self.places if place is None]:
             raise BadInput(
-                f"{self.path} lacks the column {some_of(missing)} of the training table (it has {some_of(names, 12)}); "
-                "give it the same columns."
+                f"{layout.sheet.path} lacks the column {some_of(missing)} of the training table "
+                f"(it has {some_of(layout.names, 12)}); give it the same columns."
             )
-        return [places[column.name if column.name in places else fold(column.name)] for column in self.columns]
 
-    def _find_mark(self, numeric: list[tuple[Column, list[str]]], lines: list[int]) -> str | None:
-        marked = [(column, cells) for column, cells in numeric if "." in (text := "".join(cells)) or "," in text]
-        mark = meaning.decimal_mark(cell for _, cells in marked for cell in cells)
-        if mark or not marked or self.likely_mark:
-            return mark or (self.likely_mark if marked else None)
-        # Only numbers like 1.234 and 1,234. The first is a fraction, except where semicolons hint at decimal commas.
-        doubtful = ".," if self.layout.separator == ";" else ","
-        for column, cells in marked:
-            for line, cell in zip(lines, cells, strict=True):
-                if any(sign in cell for sign in doubtful) and meaning.is_number(fold(cell)):
-                    self._refuse(column, line, cell, "could be a fraction or thousands; give --decimal point or comma")
-        return "point" if self.layout.separator != ";" else None
+    def read(self, way_out: Callable[[list[str]], str] = lambda names: "") -> pd.DataFrame:
+        """By line and name. Dates are days, and their gaps NaN. `way_out` gives the options that spare some columns."""
+        self._judge(self.layout.cells(self.rows_to_judge), "decimal")
+        plain = [place for column, place in self.places if column.kind == NUMBER and not column.unit]
+        cells = self.layout.cells(None, plain, self.spelling["decimal"])
+        self._judge(cells, "decimal", "dates")
+        last = cells[0].iloc[-1]
+        if fold(last).rstrip(":") in TOTALS and len(cells) > 1 and (cells[0] == last).sum() == 1:
+            why = "begins what looks like a row of totals; delete the row, or move it up if it is an example"
+            raise self._refusal(self.layout.names[0], cells.index[-1], last, why)
+        values, faults = {}, []
+        for column, place in self.places:
+            values[column.name] = self._values(column, cells[place])
+            if column.kind != TEXT and (is_bad := values[column.name].abs() > LARGEST_NUMBER).any():
+                faults.append((column, is_bad.idxmax(), written(cells.at[is_bad.idxmax(), place])))
+        for column, line, cell in faults[:1]:
+            why = self._why_unreadable(column, line, fold(cell)) + way_out([fault[0].name for fault in faults])
+            raise self._refusal(column.name, line, cell, why)
+        return pd.DataFrame(values, copy=False)
 
-    def _values(self, column: Column, cells: Sequence[str], lines: list[int]) -> np.ndarray:
-        if column.kind is None:
-            return np.full(len(cells), np.nan)
+    def _judge(self, cells: pd.DataFrame, *spelled: str) -> None:
+        for (column, place), start in product(self.places, range(0, len(cells), self.rows_to_judge)):
+            if column.kind is None:
+                some = cells[place].iloc[start : start + self.rows_to_judge].tolist()
+                column.kind = meaning.kind_of(some)
+                column.unit = meaning.unit_of(some) if column.kind == NUMBER else ""
+        self.spelling |= {what: self.spelling[what] or self._shown(cells, what) for what in spelled}
+
+    def _shown(self, cells: pd.DataFrame, what: str) -> str | None:
+        """The first cell that can be read in one way only settles it."""
+        (kind, readings), doubts = READINGS[what], []
+        for column, place in self.places:
+            is_text = column.kind == kind and cells[place].dtype.kind == "O"
+            for line, cell in cells[place].drop_duplicates().items() if is_text else ():
+                possible = readings(cell) if isinstance(cell, str) else []
+                if len(possible) == 1:
+                    return possible[0]
+                doubts += [(column, line, cell)] if possible else []
+        if not doubts or self.likely[what]:
+            return self.likely[what] if doubts else None
+        for column, line, cell in doubts:
+            # 1.234 is a fraction unless something hints at decimal commas, and $1,234 is thousands.
+            hints_at_comma = "," in cell or column.unit == "€" or self.layout.sheet.separator == ";"
+            if kind == DATE or (hints_at_comma and column.unit not in meaning.CURRENCIES - {"€"}):
+                raise self._refusal(column.name, line, cell, DOUBTS[what])
+        return "point"
+
+    def _values(self, column: Column, cells: pd.Series) -> pd.Series:
         if column.kind == TEXT:
-            codes = column.codes
-            for cell in dict.fromkeys(cells):
-                codes.setdefault(cell, len(codes))
-            return np.fromiter(map(codes.__getitem__, cells), np.int32, len(cells))
-        mark = self.mark or "point"
-        values = meaning.plain_numbers(cells, mark) if column.kind == NUMBER else None
-        if values is None:
-            read = {
-                cell: meaning.days(cell) if column.kind == DATE else meaning.number(cell, mark) for cell in {*cells}
-            }
-            if None in read.values():
-                row = next(row for row, cell in enumerate(cells) if read[cell] is None)
-                self._refuse(column, lines[row], cells[row], self._why_unreadable(column, cells[row], lines[row]))
-            values = np.array([read[cell] for cell in cells], np.float64)
-        for row in np.flatnonzero(np.abs(values) > LARGEST_NUMBER)[:1].tolist():
-            why = f"is beyond ±{LARGEST_NUMBER:g}; empty the cell, or leave the column out with --drop-columns"
-            self._refuse(column, lines[row], cells[row], why)
-        return values
-
-    def _why_unreadable(self, column: Column, cell: str, line: int) -> str:
-        others = "name the column in --text-columns or --drop-columns"
+            return meaning.each(cells, written, object)
         if column.kind == DATE:
-            return f"is no date of the form 2024-01-31, the only one that is never ambiguous; rewrite it, or {others}"
-        if meaning.is_number(fold(cell)):
-            return f"does not have the decimal {self.mark} of the other numbers; write all alike, or give --decimal"
-        header = " If that line is the header, give --header-line; if it holds units, delete it"
-        why = f"is no plain number, and the column holds numbers; correct or empty the cell, or {others}"
-        return f"{why}.{header}" if line == self.layout.first_line else why
+            return meaning.each(cells, lambda cell: meaning.days(cell, self.spelling["dates"] or "day-first"))
+        if not column.unit and cells.dtype.kind in "iuf":
+            return cells.astype(float)
+        return meaning.each(cells, lambda cell: meaning.number(cell, self.spelling["decimal"] or "point", column.unit))
 
-    def _refuse(self, column: Column, line: int, cell: str, why: str) -> NoReturn:
-        raise BadInput(f"{self.path}, line {line}, column {column.name!r}: {cell.strip()[:60]!r} {why}.")
+    def _why_unreadable(self, column: Column, line: int, cell: str) -> str:
+        digits, unit = meaning.digits_and_unit(cell)
+        if column.kind == DATE:
+            why = f"is no date such as 2024-01-31, nor a {self.spelling['dates'] or 'day-first or month-first'} one"
+        elif not meaning.is_number(digits):
+            why = "is no number, and the column holds numbers"
+        elif unit != column.unit:
+            why = f"should have {f'the unit {column.unit!r}' if column.unit else 'no unit'}, as the column has"
+        elif meaning.GRAMMARS[self.spelling["decimal"] or "point"].fullmatch(digits):
+            why = f"is beyond ±{LARGEST_NUMBER:g}"
+        else:
+            why = f"does not have the decimal {self.spelling['decimal']} of the other numbers"
+        above = "delete the line if it holds units or names, or " if line == self.layout.first_line else ""
+        return f"{why}; {above}correct or empty the cell"
+
+    def _refusal(self, name: str, line: int, cell: str, why: str) -> BadInput:
+        return BadInput(f"{self.layout.sheet.path}, line {line}, column {name!r}: {cell.strip()[:60]!r} {why}.")

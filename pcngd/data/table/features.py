@@ -4,14 +4,15 @@ The inputs are the standardised numbers, then a flag for each number column with
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pcngd.data.limits import check_columns
 from pcngd.data.source import Encoded
-from pcngd.data.table.cells import NUMBER, TEXT, TEXT_GAPS, fold
+from pcngd.data.table.cells import NUMBER, TEXT, category_of, each, fold, value_of
 from pcngd.data.table.columns import Column
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
@@ -24,48 +25,26 @@ _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|index|key|no|nr|number|row)\W*$|^unname
 Plan = list[dict[str, Any]]  # one entry for each column in use
 
 
-class Values:
-    """All rows of some columns: the numbers in one matrix, and each text column's categories and codes."""
-
-    def __init__(self, columns: Sequence[Column], rows: int) -> None:
-        self.kinds = {column.name: column.kind for column in columns}
-        self.places = {name: place for place, name in enumerate(n for n, kind in self.kinds.items() if kind != TEXT)}
-        self.numbers = np.empty((rows, len(self.places)))
-        self.texts: dict[str, tuple[list[str], np.ndarray]] = {}
-        for column in columns:
-            if column.kind == TEXT:
-                folded = [
-                    "" if text in TEXT_GAPS else text.removesuffix(".") or text for text in map(fold, column.codes)
-                ]
-                numbering = {text: code for code, text in enumerate(sorted(set(folded)))}
-                codes = np.array([numbering[text] for text in folded], np.int32)[column.take_values()]
-                self.texts[column.name] = list(numbering), codes
-            else:
-                self.numbers[:, self.places[column.name]] = column.take_values()
-
-
-def fit_plan(values: Values, train: np.ndarray) -> Plan:
+def fit_plan(table: pd.DataFrame, columns: Sequence[Column], train: np.ndarray, drop: Callable[..., str]) -> Plan:
+    """`drop` gives the option that leaves some columns out."""
     plan, empty, identifiers = [], [], []
-    for name, kind in values.kinds.items():
-        if kind == TEXT:
-            categories, codes = values.texts[name]
-            counts = np.bincount(codes[train], minlength=len(categories))
-            entry = _fit_text(name, categories, counts)
-            is_identifier = bool(np.count_nonzero(counts) > 0.9 * len(train))
+    for column in columns:
+        name, values = column.name, table[column.name].to_numpy()[train]
+        if column.kind == TEXT:
+            counts = each(pd.Series(values, dtype=object), category_of, object).value_counts()
+            entry, is_identifier = _fit_text(name, counts), len(counts) > 0.9 * len(train)
         else:
-            numbers = values.numbers[:, values.places[name]][train]
-            entry = _fit_numbers(numbers)
-            is_identifier = kind == NUMBER and _numbers_rows(name, numbers)
+            entry, is_identifier = _fit_numbers(values), column.kind == NUMBER and _numbers_rows(name, values)
         if is_identifier and len(train) >= FEWEST_ROWS_TO_JUDGE:
             identifiers.append(name)
         elif entry is None:
             empty.append(name)
         if entry is not None:
-            plan.append({"name": name, "kind": kind, **entry})
+            plan.append({"name": name, "kind": column.kind, **({"unit": column.unit} if column.unit else {}), **entry})
     if identifiers:
         notice(
             f"the column {some_of(identifiers)} looks like an identifier, which a network can only learn by heart; "
-            "leave it out with --drop-columns."
+            f"leave it out with {drop(identifiers)}."
         )
     if empty:
         notice(f"left out, as the training rows hold no number and no repeated text there: {some_of(empty)}.")
@@ -89,12 +68,11 @@ def _fit_numbers(numbers: np.ndarray) -> dict[str, Any] | None:
     return {"fill": median, "mean": mean, "std": deviation if deviation > 1e-100 else 1.0, "flag": bool(gaps.any())}
 
 
-def _fit_text(name: str, categories: list[str], counts: np.ndarray) -> dict[str, Any] | None:
-    repeated = int((counts > 1).sum())
-    if repeated > MOST_CATEGORIES:
-        notice(f"the column {name!r} has {repeated:,} categories; only the {MOST_CATEGORIES} commonest are told apart.")
-    kept = np.sort(np.argsort(-counts, kind="stable")[: min(repeated, MOST_CATEGORIES)])
-    return {"categories": [categories[code] for code in kept]} if repeated else None
+def _fit_text(name: str, counts: pd.Series) -> dict[str, Any] | None:
+    repeated = counts[counts > 1].sort_index().sort_values(ascending=False, kind="stable").index
+    if len(repeated) > MOST_CATEGORIES:
+        notice(f"the column {name!r} has {len(repeated):,} categories; the {MOST_CATEGORIES} commonest are told apart.")
+    return {"categories": sorted(repeated[:MOST_CATEGORIES])} if len(repeated) else None
 
 
 def _numbers_rows(name: str, numbers: np.ndarray) -> bool:
@@ -104,29 +82,41 @@ def _numbers_rows(name: str, numbers: np.ndarray) -> bool:
     return bool(_ID_NAME.search(name) or (np.diff(numbers) > 0).all() or np.ptp(numbers) < 2 * len(numbers))
 
 
-def encoded(values: Values, plan: Plan) -> Encoded:
+def places_among(categories: list[str], cells: pd.Series, own_rows: int = 0) -> np.ndarray:
+    """-1 for none. A new file may write 11 as 11.0, but in the training file's `own_rows` those are two values."""
+    places: dict[str | float, int] = {key: at for at, text in enumerate(categories) for key in (text, value_of(text))}
+    own = set(map(category_of, cells.iloc[:own_rows].unique()))
+
+    def place(cell: str) -> int:
+        text = category_of(cell)
+        return places.get(text, -1 if text in own else places.get(value_of(text), -1))
+
+    return np.asarray(each(cells, place, int))
+
+
+def encoded(table: pd.DataFrame, plan: Plan, own_rows: int = 0) -> Encoded:
     numeric = [entry for entry in plan if entry["kind"] != TEXT]
-    places = np.array([values.places[entry["name"]] for entry in numeric], int)
+    matrix = np.empty((len(table), len(numeric)))
+    for place, entry in enumerate(numeric):
+        matrix[:, place] = table[entry["name"]]
     fill, mean, deviation = (np.array([entry[key] for entry in numeric], float) for key in ("fill", "mean", "std"))
     flagged = np.flatnonzero([entry["flag"] for entry in numeric])
     width = first_category = len(numeric) + len(flagged)
     one_hots = []
-    for entry in plan:
-        if entry["kind"] == TEXT:
-            categories, codes = values.texts[entry["name"]]
-            inputs = {category: width + index for index, category in enumerate(entry["categories"])}
-            one_hots.append((codes, np.array([inputs.get(category, -1) for category in categories])))
-            width += len(inputs)
+    for entry in (entry for entry in plan if entry["kind"] == TEXT):
+        places = places_among(entry["categories"], table[entry["name"]], own_rows)
+        one_hots.append(np.where(places < 0, -1, width + places).astype(np.int32))
+        width += len(entry["categories"])
     check_columns(width, "with its text encoded, the table", "leave some out with --drop-columns")
 
     def encode(rows: np.ndarray) -> np.ndarray:
         result = np.zeros((len(rows), width + 1), np.float32)  # unknown categories go to a last, spare place
-        numbers = values.numbers.take(rows, axis=0).take(places, axis=1)
+        numbers = matrix.take(rows, axis=0)
         gaps = np.isnan(numbers)
         result[:, : len(numeric)] = ((np.where(gaps, fill, numbers) - mean) / deviation).clip(-FARTHEST, FARTHEST)
         result[:, len(numeric) : first_category] = gaps[:, flagged]
-        for codes, input_of_code in one_hots:
-            result[np.arange(len(rows)), input_of_code[codes[rows]]] = 1
+        for inputs in one_hots:
+            result[np.arange(len(rows)), inputs[rows]] = 1
         return result[:, :-1]
 
-    return Encoded((len(values.numbers), width), encode)
+    return Encoded((len(table), width), encode)

@@ -1,136 +1,122 @@
-"""Where a CSV file's table begins, what separates its cells, and what its columns are called."""
+"""Where a sheet's table begins, and what its columns are called."""
 
-import csv
-import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
+from itertools import dropwhile
+
+import pandas as pd
 
 from pcngd.data.limits import check_columns
 from pcngd.data.table.cells import GAPS, NUMBER, fold, is_number, kind_of, tidy
-from pcngd.data.table.text_file import TextFile
-from pcngd.errors import BadInput
-
-# In a tie the earlier wins: commas and spaces also occur inside cells.
-SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
-CELLS_AT_ONCE, FEWEST_ROWS_AT_ONCE = 2**15, 64
-
-Record = tuple[int, list[str]]  # the line that a row begins on, and its cells
+from pcngd.data.table.sheet import Record, Sheet
+from pcngd.data.wording import some_of
+from pcngd.errors import BadInput, choose, notice
 
 
 @dataclass(frozen=True)
 class Layout:
-    file: TextFile
-    separator: str
+    sheet: Sheet
     names: list[str]  # a column without a name is called by its position, from 1
-    header_line: int  # 0: none
     first_line: int  # of the data
+    header_line: int | None = None  # 0: the columns go by position. None: the format declares them
 
-    def chunks(self) -> Iterator[tuple[list[int], list[list[str]]]]:
-        """Some rows at a time: their line numbers, and their cells column by column."""
-        width = len(self.names)
-        records = _records(self.file, self.file.lines(), self.separator, self.first_line, strict=True)
-        while True:
-            # One flat list: keeping a list for each row would keep the garbage collector busy.
-            lines, cells = [], []
-            for line, row in islice(records, max(FEWEST_ROWS_AT_ONCE, CELLS_AT_ONCE // width)):
-                lines.append(line)
-                cells += row if len(row) == width else self._trimmed(line, row)
-            if not lines:
-                return
-            yield lines, [cells[place::width] for place in range(width)]
+    def cells(self, rows: int | None, *more: object) -> pd.DataFrame:
+        return self.sheet.frame(self.first_line, len(self.names), rows, *more)
 
-    def _trimmed(self, line: int, row: list[str]) -> list[str]:
-        width = len(self.names)
-        if len(row) < width or "".join(row[width:]).strip():
-            raise BadInput(
-                f"{self.file.path}, line {line}: the row that begins {row[0][:40]!r} has {len(row)} cells, and the "
-                f"table {width} columns; complete or delete the row, or put quotes around cells that hold "
-                f"{SEPARATORS[self.separator]}."
-            )
-        return row[:width]
+    def place(self, name: str) -> int | None:
+        """Of the column with this name, or else with this name in another letter case."""
+        return self._places.get(name, self._places.get(fold(name)))
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for form in (map(fold, self.names), self.names) for place, name in enumerate(form)}
+
+    def named(self, word: str) -> str:
+        """The column that an option means. A name wins over a position."""
+        word, names = tidy(word), self.names
+        if word not in names and word.isdecimal() and len(word) < 9 and 1 <= int(word) <= len(names):
+            return names[int(word) - 1]
+        place = self.place(word)
+        return choose(word, names, "column") if place is None else names[place]
+
+    def listed(self, words: str | None) -> list[str]:
+        return (
+            [] if words is None else list(map(self.named, [words] if tidy(words) in self.names else words.split(",")))
+        )
 
 
-def find_layout(file: TextFile, header_line: int | None, expected: Collection[str] = ()) -> Layout:
-    """A row that holds all the `expected` names is the header, whatever it looks like."""
-    lines = file.first_lines(after=header_line or 0)
-    declared = re.fullmatch(r'"?sep=([\t;|, ])"?\n?', lines[0], re.IGNORECASE)  # Excel's own convention
-    start = header_line or (2 if declared else 1)
-    samples = {mark: list(_records(file, lines, mark, start)) for mark in ([declared[1]] if declared else SEPARATORS)}
-    separator = max(samples, key=lambda mark: _regularity(samples[mark], mark))
-    if expected and header_line != 0:
-        wanted = set(map(fold, expected))
-        for mark in sorted(samples, key=lambda mark: mark != separator):
-            for index, (_, row) in enumerate(samples[mark]):
-                if wanted <= set(map(fold, _names(row, len(row)))):
-                    return _below_header(file, mark, samples[mark][index:])
-    records = samples[separator]
-    if not records or (header_line and records[0][0] != header_line):
-        raise BadInput(f"{file.path} has no table at line {start}; check the file, and --header-line if you gave it.")
-    check_columns(_usual_width(records), str(file.path))
+def first_layout(sheet: Sheet, header_line: int | None) -> Layout:
+    head = sheet.head
+    if header_line and sheet.names is None and not (head and head[0][0] == header_line):
+        raise BadInput(f"{sheet.path} has nothing in line {header_line}; correct --header-line, or leave it out.")
+    if not head:
+        raise BadInput(f"{sheet.path} is empty; export the table again.")
+    check_columns(sheet.usual_width, str(sheet.path))
+    if sheet.names is not None:
+        return Layout(sheet, _distinct(sheet.names), head[0][0])
     if header_line == 0:
-        # Empty cells at the end of every row: a trailing separator, or else expected columns that are all gaps.
-        width = max(max(_used_columns(records)) + 1, min(_usual_width(records), len(expected)))
-        return Layout(file, separator, _names([], width), 0, start)
-    return _below_header(file, separator, records if header_line else records[_header_index(file, records) :])
+        return _by_position(sheet)
+    return _below_header(sheet, 0 if header_line else _header_index(sheet))
 
 
-def _records(file: TextFile, lines: Iterable[str], mark: str, start: int, strict: bool = False) -> Iterator[Record]:
-    """The rows from line `start` on, without the empty ones."""
-    spaces_after_quote = re.compile(rf'" +(?=[{mark}\n]|$)')
-    tidied = (spaces_after_quote.sub('"', line) if '" ' in line else line for line in islice(lines, start - 1, None))
-    reader = csv.reader(tidied, delimiter=mark, skipinitialspace=True, strict=strict)
-    line = start
-    try:
-        for row in reader:
-            if any(map(str.strip, row)):
-                yield line, row
-            line = start + reader.line_num
-    except csv.Error as error:
-        if strict:
-            raise BadInput(
-                f"{file.path}, line {line}: a quotation mark is not closed or is out of place ({error}); "
-                'close it, and write one inside a quoted cell as "".'
-            ) from None
+def layout_like(sheets: Sequence[Sheet], wanted: Collection[str], width: int | None, label: str) -> Layout:
+    """Of a further file, which may lack the label. `width` is that of a training table without a header."""
+    sheet = sheets[0]
+    if width is not None:
+        own = _by_position(sheet, width) if sheet.head else first_layout(sheet, 0)
+        positions = [str(place + 1) for place in range(width)]
+        for names in (positions, [name for name in positions if name != label]):
+            if len(names) == len(own.names):
+                return Layout(sheet, names, own.first_line, 0)
+        raise BadInput(f"{sheet.path} has {len(own.names)} columns, and the training table {width}; give it the same.")
+    if sheet.names is not None or not any(one.head for one in sheets):
+        return first_layout(sheet, None)
+    # The header is the first row with the most of the wanted names, whatever it looks like.
+    folded = set(map(fold, wanted))
+    rows = ((one, index, row) for one in sheets for index, (_, row) in enumerate(one.head))
+    sheet, index, _ = max(rows, key=lambda found: len(folded & set(map(fold, _distinct(found[2])))))
+    return _below_header(sheet, index)
 
 
-def _usual_width(records: list[Record]) -> int:
-    widths = Counter(len(row) for _, row in records)
-    return max(widths, key=lambda width: (widths[width], width), default=0)
-
-
-def _regularity(records: list[Record], separator: str) -> float:
-    width = _usual_width(records)
-    rows = sum(len(row) == width > 1 for _, row in records)
-    return rows / 2 if separator == " " else rows
+def _by_position(sheet: Sheet, expected: int = 0) -> Layout:
+    # Empty cells at the end of every row: a trailing separator, or else expected columns that are all gaps.
+    width = max(max(_used_columns(sheet)) + 1, min(sheet.usual_width, expected))
+    line, _ = next(dropwhile(lambda record: len(record[1]) == 1 < width, sheet.head))  # a title is one cell
+    return Layout(sheet, _distinct([""] * width), line, 0)
 
 
 def _filled(row: list[str]) -> set[int]:
     return {place for place, cell in enumerate(row) if cell.strip()}
 
 
-def _used_columns(records: list[Record]) -> set[int]:
-    width = _usual_width(records)
-    return set().union(*(_filled(row) for _, row in records if len(row) == width))
+def _used_columns(sheet: Sheet) -> set[int]:
+    return set().union(*(_filled(row) for _, row in sheet.head if len(row) == sheet.usual_width))
 
 
-def _header_index(file: TextFile, records: list[Record]) -> int:
+def _header_index(sheet: Sheet) -> int:
     """The first row that names every column in use. pandas and R leave the first one unnamed."""
-    used = _used_columns(records)
-    fits = (_filled(row) | {0} == used | {0} for _, row in records)
-    index = next((index for index, fit in enumerate(fits) if fit), 0)
-    line, row = records[index]
-    if _looks_like_data(row, [below for _, below in records[index + 1 :] if len(below) >= len(row)]):
-        above = f", and no line above it names all its {len(used)} columns" if index else ""
-        raise BadInput(
-            f"{file.path}, line {line}: the row that begins {row[0][:40]!r} looks like data, not like a header{above}; "
-            "give --header-line 0 if the file has no header, or else the header's line number."
-        )
-    return index
+    used, head = _used_columns(sheet), sheet.head
+    index = next((index for index, (_, row) in enumerate(head) if _filled(row) | {0} == used | {0}), 0)
+    if not _looks_like_data(head[index:]):
+        return index
+    if index and _has_row_names(sheet, index - 1):
+        return index - 1
+    line, row = head[index]
+    # A header that leaves a column unnamed lies above, and one of numbers is this row itself.
+    above = (at for at in reversed(range(index)) if 2 * len(_filled(head[at][1])) >= len(used))
+    likeliest = next((at for at in above if not _looks_like_data(head[at:])), index)
+    unnamed = f", and no line above it names all its {len(used)} columns" if index else ""
+    raise BadInput(
+        f"{sheet.path}, line {line}: the row that begins {row[0][:40]!r} looks like data, not like a header{unnamed}; "
+        f"give --header-line 0 if the file has no header, or --header-line {head[likeliest][0]} if that line is it."
+    )
 
 
-def _looks_like_data(row: list[str], below: list[list[str]]) -> bool:
+def _looks_like_data(records: list[Record]) -> bool:
+    """Whether the first is like those below it."""
+    row = records[0][1]
+    below = [cells for _, cells in records[1:] if len(cells) >= len(row)]
     columns = list(zip(map(fold, row), zip(*below, strict=False), strict=False))
     over_numbers = [name for name, cells in columns if kind_of(cells) == NUMBER]
     if over_numbers:
@@ -138,17 +124,33 @@ def _looks_like_data(row: list[str], below: list[list[str]]) -> bool:
     return 2 * sum(name in map(fold, cells) for name, cells in columns) > len(columns)
 
 
-def _below_header(file: TextFile, separator: str, records: list[Record]) -> Layout:
-    line, row = records[0]
-    if len(records) == 1:
-        raise BadInput(f"{file.path} has a header, in line {line}, and no rows; export the table again.")
-    check_columns(len(row), str(file.path))
-    names = _names(row, max(_filled(row) | {place for place in _used_columns(records) if place < len(row)}) + 1)
-    name, times = Counter(names).most_common(1)[0]
-    if times > 1:
-        raise BadInput(f"{file.path}, line {line}: {times} columns are called {name!r}; give each its own name.")
-    return Layout(file, separator, names, line, records[1][0])
+def _has_row_names(sheet: Sheet, index: int) -> bool:
+    """R's write.table gives their column no cell in the header."""
+    header, *rows = (row for _, row in sheet.head[index:])
+    is_short = sheet.separator in (" ", "\t") and 1 < len(header) == max(_used_columns(sheet))
+    return is_short and len({row[0] for row in rows}) == len(rows)
 
 
-def _names(header: list[str], width: int) -> list[str]:
-    return [(tidy(header[place]) if header else "") or str(place + 1) for place in range(width)]
+def _below_header(sheet: Sheet, index: int) -> Layout:
+    (line, row), *below = sheet.head[index:]
+    if not below:
+        raise BadInput(f"{sheet.path} has a header, in line {line}, and no rows; export the table again.")
+    check_columns(len(row), str(sheet.path))
+    row = ["", *row] if _has_row_names(sheet, index) else row
+    row = row[: max(_filled(row) | {place for place in _used_columns(sheet) if place < len(row)}) + 1]
+    names = _distinct(row)
+    if renamed := [name for name, cell in zip(names, row, strict=True) if tidy(cell) not in ("", name)]:
+        notice(f"{sheet.path} repeats names of columns; the later ones are called {some_of(renamed)}.")
+    return Layout(sheet, names, below[0][0], line)
+
+
+def _distinct(header: Sequence[str]) -> list[str]:
+    """A repeated name gets .1, .2 and so on, as in pandas."""
+    names: dict[str, int] = {}
+    for place, cell in enumerate(header):
+        first = name = tidy(cell) or str(place + 1)
+        while name in names:
+            names[first] += 1
+            name = f"{first}.{names[first]}"
+        names[name] = 0
+    return list(names)

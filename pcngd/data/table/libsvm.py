@@ -2,69 +2,76 @@
 
 import io
 import re
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pcngd.config.options import spelling
+from pcngd.data.classes import warn_of_strays
 from pcngd.data.limits import MOST_COLUMNS, check_classes
 from pcngd.data.options import TABLE_OPTIONS, DataOptions
-from pcngd.data.source import Encoded, Examples, Source
+from pcngd.data.source import Encoded, Examples
 from pcngd.data.table.cells import LARGEST_NUMBER
 from pcngd.data.table.features import FARTHEST
-from pcngd.data.table.text_file import TextFile
+from pcngd.data.table.rows import Rows
+from pcngd.data.table.sheet import ROWS_IN_HEAD, Sheet, lines_of
 from pcngd.data.wording import class_sizes
-from pcngd.errors import BadInput, say
+from pcngd.errors import BadInput, notice, say
 
 _LINE = re.compile(r"[^\s:;]+(\s+(qid|\d+):[^\s:;]+)*")
 LINES_AT_ONCE = 10_000
 
 
-def is_libsvm(file: TextFile) -> bool:
-    lines = [content for content in map(_content, file.first_lines()) if content]
+def is_libsvm(sheet: Sheet) -> bool:
+    lines = [line for _, line in islice(_rows(sheet), ROWS_IN_HEAD)]
     matches = [line for line in lines if _LINE.fullmatch(line)]
     has_pairs = [line for line in matches if ":" in line and "," not in line.split()[0]]
     return bool(has_pairs) and 2 * len(matches) >= len(lines)
 
 
-def read(files: dict[str, TextFile], options: DataOptions) -> Source:
+def read(sheets: Mapping[str, Sheet], options: DataOptions) -> Rows:
     from scipy.sparse import vstack
 
-    for name in TABLE_OPTIONS:
-        if getattr(options, name) is not None:
-            raise BadInput(
-                f"{files['train'].path} is a LIBSVM file, which has no use for {spelling(name)}; leave it out."
-            )
+    path = next(iter(sheets.values())).path
+    if given := [spelling(name) for name in TABLE_OPTIONS if getattr(options, name) is not None]:
+        raise BadInput(f"{path} is a LIBSVM file, which has no use for {' and '.join(given)}; leave that out.")
     if options.client_column:
-        raise BadInput(f"{files['train'].path} is a LIBSVM file, which names no clients; choose another --partition.")
-    matrices, written, sizes = [], [], {}
-    for split, file in files.items():
-        matrix, values, lines = _load(file, labelled=True)
-        say(f"Read {file.path}: {len(lines):,} rows; LIBSVM, with indices up to {matrix.indices.max(initial=0):,}.")
-        matrices.append(matrix)
-        written.append(values)
-        sizes[split] = len(lines)
+        raise BadInput(f"{path} is a LIBSVM file, which names no clients; choose another, such as --partition iid.")
+    unlabelled = [sheet.path for part, sheet in sheets.items() if part == "test" and _lacks_labels(sheet)]
+    parts = {part: _load(sheet, labelled=True) for part, sheet in sheets.items() if sheet.path not in unlabelled}
+    for part, (matrix, _, lines) in parts.items():
+        indices = f"indices up to {matrix.indices.max(initial=0):,}"
+        say(f"Read {sheets[part].path}: {len(lines):,} rows; LIBSVM, with {indices}.")
+    matrices, written, all_lines = zip(*parts.values(), strict=True)
     matrix = vstack(matrices, format="csr")
     classes, labels = np.unique(np.concatenate(written), return_inverse=True)
-    check_classes(len(classes), str(files["train"].path), "begin each line with its class, not a measurement")
+    check_classes(len(classes), str(path), "begin each line with its class, not a measurement")
     names = [str(int(value)) for value in classes]
     say(f"  labels: {class_sizes(names, labels)}")
+    warn_of_strays(names, labels[: len(all_lines[0])], lambda row: f"{path}, line {all_lines[0][row]}", options.classes)
 
     def fit(train: np.ndarray) -> tuple[Encoded, dict[str, Any]]:
         # Scaled, not centred: a feature that is nearly always zero would get huge values.
         seen, largest = matrix[train], np.zeros(matrix.shape[1])
         np.maximum.at(largest, seen.indices, np.abs(seen.data))
         if not largest.any():
-            raise BadInput(f"every training row of {files['train'].path} is all zeros; give the rows some features.")
+            raise BadInput(f"every training row of {path} is all zeros; give the rows some features.")
         first = 0 if largest[0] else 1
         table = {"format": "libsvm", "first_index": first, "largest": np.trim_zeros(largest[first:], "b").tolist()}
         return _encoded(matrix, table), {"table": table}
 
-    return Source.of_parts(names, Examples.of(np.empty((len(labels), 0)), labels), sizes, fit)
+    sizes = dict(zip(parts, map(len, all_lines), strict=True))
+    return Rows(names, Examples.of(np.empty((len(labels), 0)), labels), sizes, fit, unlabelled)
 
 
-def read_new(file: TextFile, table: dict[str, Any]) -> tuple[Encoded, np.ndarray]:
-    matrix, _, lines = _load(file, labelled=False)
+def read_new(sheet: Sheet, table: dict[str, Any]) -> tuple[Encoded, np.ndarray]:
+    matrix, _, lines = _load(sheet, labelled=False)
+    unseen = np.setdiff1d(matrix.indices, table["first_index"] + np.flatnonzero(table["largest"]))
+    if count := np.count_nonzero(abs(matrix[:, unseen]).sum(1)):
+        notice(f"in {sheet.path}, {count:,} of {len(lines):,} rows have features that training never saw.")
     return _encoded(matrix, table), lines
 
 
@@ -78,25 +85,31 @@ def _encoded(matrix: Any, table: dict[str, Any]) -> Encoded:
     )
 
 
-def _content(line: str) -> str:
-    return line.partition("#")[0].strip()
+def _rows(sheet: Sheet) -> Iterator[tuple[int, str]]:
+    """By line number, and without comments."""
+    lines = (line.partition("#")[0].strip() for line in lines_of(sheet.utf8))
+    return ((number, line) for number, line in enumerate(lines, start=1) if line)
 
 
-def _load(file: TextFile, labelled: bool) -> tuple[Any, np.ndarray, np.ndarray]:
+def _lacks_labels(sheet: Sheet) -> bool:
+    return all(":" in line.split(None, 1)[0] for _, line in _rows(sheet))
+
+
+def _load(sheet: Sheet, labelled: bool) -> tuple[Any, np.ndarray, np.ndarray]:
     """A sparse matrix, the labels, and the line numbers."""
     from scipy.sparse import vstack
 
-    rows = [(number, line) for number, line in enumerate(map(_content, file.lines()), start=1) if line]
+    rows = list(_rows(sheet))
     if not rows:
-        raise BadInput(f"{file.path} has no rows; export the table again.")
+        raise BadInput(f"{sheet.path} has no LIBSVM rows; write it as the training file is written.")
     if not labelled:
         rows = [(number, f"0 {line}" if ":" in line.split(None, 1)[0] else line) for number, line in rows]
-    parts = [_parsed(file, rows[start : start + LINES_AT_ONCE]) for start in range(0, len(rows), LINES_AT_ONCE)]
+    parts = [_parsed(sheet.path, rows[start : start + LINES_AT_ONCE]) for start in range(0, len(rows), LINES_AT_ONCE)]
     matrices, labels = zip(*parts, strict=True)
     return vstack(matrices, format="csr"), np.concatenate(labels), np.array([number for number, _ in rows])
 
 
-def _parsed(file: TextFile, rows: list[tuple[int, str]]) -> tuple[Any, np.ndarray]:
+def _parsed(path: Path, rows: list[tuple[int, str]]) -> tuple[Any, np.ndarray]:
     from sklearn.datasets import load_svmlight_file
 
     try:
@@ -112,12 +125,12 @@ def _parsed(file: TextFile, rows: list[tuple[int, str]]) -> tuple[Any, np.ndarra
         return matrix, labels
     except (ValueError, OverflowError) as error:
         if len(rows) > 1:  # scikit-learn does not say where, so halve until one line is left
-            _parsed(file, rows[: len(rows) // 2])
-            _parsed(file, rows[len(rows) // 2 :])
+            _parsed(path, rows[: len(rows) // 2])
+            _parsed(path, rows[len(rows) // 2 :])
         cause = (
             f"an index is above the limit of {MOST_COLUMNS:,} columns" if isinstance(error, OverflowError) else error
         )
         raise BadInput(
-            f"{file.path}, line {rows[0][0]}: cannot read {rows[0][1][:60]!r} as LIBSVM ({cause}); "
+            f"{path}, line {rows[0][0]}: cannot read {rows[0][1][:60]!r} as LIBSVM ({cause}); "
             "write a label, then index:value with rising indices, as in `-1 3:0.5 7:1`."
         ) from None
