@@ -39,6 +39,8 @@ DEFAULTS: dict[str, Any] = {
     "text_columns": None,
     "header_line": None,
     "decimal": None,
+    "dates": None,
+    "sheet": None,
     # Additions to the rule. With all of them off, a step is exactly its formula.
     "optimizer": "sgd",
     "momentum": 0.0,

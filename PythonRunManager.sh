@@ -12,7 +12,7 @@
 
 # Each of these is a list, with spaces between its values. `./PythonRunManager.sh --list` gives the names.
 : "${Dataset:=Digits}"
-: "${Architecture:=CNN}"
+: "${Architecture:=auto}"     # auto: MultiPerceptron for a Table, else CNN
 : "${Algorithm:=SGD PCNSGD}"
 : "${LR:=0.3 0.1}"            # learning rate; auto searches it for each method on validation data
 : "${BS:=128}"                # batch size, over all classes

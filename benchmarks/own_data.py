@@ -1,9 +1,11 @@
 """Time and peak memory until a user's table or image folder is ready to train: `python -m benchmarks.own_data`.
 
 Each figure is a fresh process that imports CodeBlocks and builds `Bricks`, on random data in a temporary folder.
+With --against, another checkout reads each table too.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.measuring import hardware, run_command
+from benchmarks.measuring import ROOT, hardware, run_command
 from benchmarks.tables import markdown
 
 NUMBER_COLUMNS, TEXT_COLUMNS, CATEGORIES = 26, 4, 10
@@ -45,32 +47,42 @@ def write_images(folder: Path, images: int) -> None:
         Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize(STORED_SIZE).save(path)
 
 
-def ready(dataset: str, data: Path, scratch: Path) -> list[str]:
+def ready(dataset: str, data: Path, scratch: Path, checkout: Path = ROOT) -> list[float]:
+    """Seconds on the clock and on the CPU, and peak MiB."""
     params = {"Dataset": dataset, "DataFolder": str(data), "FolderName": str(scratch), "Architecture": "Linear"}
     program = f"import CodeBlocks; CodeBlocks.Bricks({params | {'device': 'cpu'}!r})"
-    seconds, mebibytes = run_command([sys.executable, "-c", program], {"XDG_CACHE_HOME": str(scratch)})
-    return [f"{seconds:.1f}", f"{mebibytes:,.0f}"]
+    environment, before = {"XDG_CACHE_HOME": str(scratch), "PYTHONPATH": str(checkout.absolute())}, os.times()
+    seconds, mebibytes = run_command([sys.executable, "-P", "-c", program], environment)
+    return [seconds, sum(os.times()[2:4]) - sum(before[2:4]), mebibytes]
 
 
-def measurements(row_counts: list[int], image_counts: list[int], scratch: Path) -> Iterator[list[str]]:
-    yield ["Digits: the cost of starting", *ready("Digits", scratch, scratch)]
-    for rows in row_counts:
+def row(title: str, figures: list[float]) -> list[str]:
+    return [title, *map(format, figures, (".1f", ".1f", ",.0f"))]
+
+
+def measurements(given: argparse.Namespace, scratch: Path) -> Iterator[list[str]]:
+    yield row("Digits: the cost of starting", ready("Digits", scratch, scratch))
+    for rows in given.rows:
         write_table(scratch / "table.csv", rows)
-        yield [f"{rows:,} rows", *ready("Table", scratch / "table.csv", scratch)]
-    for images in image_counts:
+        yield row(f"{rows:,} rows", ours := ready("Table", scratch / "table.csv", scratch))
+        if given.against:
+            theirs = ready("Table", scratch / "table.csv", scratch, given.against)
+            yield ["as a share of the other checkout's", *(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))]
+    for images in given.images:
         write_images(scratch / str(images), images)
         for state in ("first run", "from the cache"):
-            yield [f"{images:,} images, {state}", *ready("ImageFolder", scratch / str(images), scratch)]
+            yield row(f"{images:,} images, {state}", ready("ImageFolder", scratch / str(images), scratch))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="*", default=[100_000, 300_000, 1_000_000])
-    parser.add_argument("--images", type=int, nargs="*", default=[2_000, 20_000])
+    parser.add_argument("--rows", type=int, nargs="*", default=[1_000_000])
+    parser.add_argument("--images", type=int, nargs="*", default=[20_000])
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     given = parser.parse_args()
     print(hardware(torch.device("cpu")))
     with tempfile.TemporaryDirectory() as scratch:
-        print(markdown(["data", "seconds", "peak MiB"], measurements(given.rows, given.images, Path(scratch))))
+        print(markdown(["data", "seconds", "CPU seconds", "peak MiB"], measurements(given, Path(scratch))))
 
 
 if __name__ == "__main__":

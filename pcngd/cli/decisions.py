@@ -70,7 +70,7 @@ class Validation:
         # Halfway to the next score, so that rounding cannot move an example across it.
         cut = float(cuts[chosen - 1 : chosen + 1].mean() if chosen else cuts[0] - 1)
         notice(
-            f"the threshold is {expit(cut):.6g}. On validation data it has recall {recalls[chosen]:.1%} and precision "
+            f"the threshold is {expit(cut):.8g}. On validation data it has recall {recalls[chosen]:.1%} and precision "
             f"{precisions[chosen]:.1%}, from {(self.targets == rare).sum():,} examples of the rare class."
         )
         return cut

@@ -10,6 +10,7 @@ from typing import Any
 import MainBlock
 from pcngd.cli import search
 from pcngd.config import checks
+from pcngd.config.network import AUTO
 from pcngd.errors import BadInput
 from pcngd.runner.command_line import read_command_line
 from pcngd.runner.naming import run_path, setting_path
@@ -109,6 +110,12 @@ def with_usual_imbalance(run: Run) -> Run:
     whole = replace(run, variables=run.variables | {"Imbalance": "none"})
     is_published = whole.settings().data.reader.is_published
     return replace(run, variables=run.variables | {"Imbalance": USUAL_IMBALANCE}) if is_published else whole
+
+
+def with_named_architecture(run: Run) -> Run:
+    if run.variables["Architecture"] != AUTO:
+        return run
+    return replace(run, variables=run.variables | {"Architecture": run.settings().network.Architecture})
 
 
 def stored_seed(path: Path) -> int | None:

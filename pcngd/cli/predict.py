@@ -17,6 +17,7 @@ from pcngd.data.options import DataOptions
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
 from pcngd.store import files
+from pcngd.store.dynamics import rarest
 
 READING = {name: DataOptions.declared()[name] for name in ("decimal", "dates", "sheet")}
 RARE = "for two classes: choose the rarer one"
@@ -34,7 +35,7 @@ def command(arguments: Sequence[str]) -> None:
 
     definitions(given.define)
     net, config = load_net(given.run, given.weights), files.read_config(given.run)
-    rare = int(config["class_counts"][1] <= config["class_counts"][0])
+    rare = rarest(config["class_counts"])
     shift, cut = _decision(given, config, rare)
     # Nothing is written until every input is read, so that a refusal leaves no half of a table.
     table = io.StringIO()

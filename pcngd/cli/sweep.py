@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 import MainBlock
 from pcngd.cli import search
 from pcngd.cli.jobs import Jobs, Stopped
-from pcngd.cli.planning import Run, runs_of, stored_seed, with_usual_imbalance
+from pcngd.cli.planning import Run, runs_of, stored_seed, with_named_architecture, with_usual_imbalance
 from pcngd.config import checks
 from pcngd.errors import BadInput, exit_status, notice, say
 from pcngd.store import files
@@ -213,7 +213,7 @@ def _checked(listed: list[Run]) -> tuple[dict[str, Run], list[str]]:
     refusals: dict[str, str] = {}
     for run in listed:
         try:
-            run = with_usual_imbalance(run)
+            run = with_named_architecture(with_usual_imbalance(run))
             runs.setdefault(run.name(), run)
         except BadInput as error:
             if str(error) not in refusals.values():

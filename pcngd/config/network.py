@@ -7,6 +7,7 @@ from pcngd.config import checks
 from pcngd.config.checks import integer, is_pretrained, not_negative, number, one_of, zero_if_negative
 from pcngd.config.options import NETWORK, Only, Options, option
 
+AUTO = "auto"
 ON_TIMM = Only("an Architecture timm:NAME", lambda run: is_pretrained(run["Architecture"]))
 SECOND_STAGE = Only("a run with --init-from", lambda run: run["init_from"])
 
@@ -22,7 +23,10 @@ def _has_group_norm(run: Mapping[str, Any]) -> bool:
 
 class NetworkOptions(Options):
     Architecture: str = option(
-        "CNN", "a name in CodeBlocks.NETS, MLP:200x200, torchvision:NAME or timm:NAME", named_in=None
+        AUTO,
+        "a name in CodeBlocks.NETS, MLP:200x200, torchvision:NAME, timm:NAME, "
+        "or auto: CNN or, for a Table, MultiPerceptron",
+        named_in=None,
     )
     GF: int = option(
         0,

@@ -11,6 +11,7 @@ class Reader:
     is_published: bool = False  # its name says what it holds, and its classes are balanced
     has_domains: bool | None = False  # None: some do
     has_image_files: bool = False  # decoded at any --image-size
+    architecture: str = "CNN"  # unless another is given
 
 
 READERS = {
@@ -21,7 +22,7 @@ READERS = {
     "FashionMNIST": Reader("pcngd.data.mnist:read_fashion_mnist", is_published=True),
     "Arrays": Reader("pcngd.data.arrays:read", has_domains=None),
     "ImageFolder": Reader("pcngd.data.images:read", has_image_files=True),
-    "Table": Reader("pcngd.data.table:read"),
+    "Table": Reader("pcngd.data.table:read", architecture="MultiPerceptron"),
     "ColoredMNIST": Reader("pcngd.data.colored_mnist:read", has_domains=True),
     "PACS": Reader("pcngd.data.images.by_domain:read_pacs", has_domains=True, has_image_files=True),
     "DomainFolder": Reader("pcngd.data.images.by_domain:read", has_domains=True, has_image_files=True),

@@ -1,6 +1,8 @@
 """The life of a run in its folder: beginning or resuming, checkpoints, measurements, the end."""
 
+import shlex
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ from pcngd.store.measures import Row, best_row, measurements_since_best
 
 # A GPU is asked whether the run has diverged only this often, since the host must wait for the answer.
 STEPS_BETWEEN_CHECKS = 100
+MOST_SCORES_KEPT = 2**20  # of validation, with more than two classes
 
 
 class RunRecord:
@@ -70,6 +73,9 @@ class RunRecord:
         if not self._is_paused():
             data = self.trainer.data
             say(closing_table(self.rows, data.names, data.counts, Path(self.options.FolderName)))
+            for path in data.preprocessing.get("unlabelled", ()):
+                words = [sys.executable, "-m", "pcngd", "predict", str(self.folder.path.absolute()), path]
+                say(f"Predict the file without labels: {shlex.join(words)}")
 
     def remaining_steps(self) -> Iterator[int]:
         step = self.trainer.step
@@ -107,8 +113,8 @@ class RunRecord:
         is_best, validation = best_row([*self.rows, row]) is row, self.measurer.validation
         if is_best:
             self.folder.save(files.BEST, self.trainer.plain_weights())
-        if len(self.trainer.data.names) == 2 and validation and validation.log_probabilities is not None:
-            path, scores = self.folder.path / files.VALIDATION, validation.log_probabilities
+        path, scores = self.folder.path / files.VALIDATION, validation.log_probabilities if validation else None
+        if validation and scores is not None and (scores.shape[1] == 2 or scores.numel() <= MOST_SCORES_KEPT):
             kept = load_tensors(path) if path.exists() else {}
             kept |= {"targets": validation.targets, "last": scores} | ({"best": scores} if is_best else {})
             self.folder.save(files.VALIDATION, kept)

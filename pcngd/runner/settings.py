@@ -14,7 +14,7 @@ from pcngd.algorithms.federated import ONE_STEP, Federated
 from pcngd.algorithms.federated.options import ClientOptions
 from pcngd.algorithms.per_class import Rule
 from pcngd.config.machine import MachineOptions
-from pcngd.config.network import NetworkOptions
+from pcngd.config.network import AUTO, NetworkOptions
 from pcngd.config.options import Option, Options, spelling
 from pcngd.config.run import MeasuringOptions, RunOptions
 from pcngd.config.training import TrainingOptions
@@ -80,6 +80,8 @@ def check_params(params: Mapping[str, Any], definitions: Definitions) -> Setting
     machine = _filled(MachineOptions(), given)
     data.Dataset = choose(data.Dataset, definitions.datasets, "Dataset")
     data.definition, data.results = definitions.datasets[data.Dataset], run.FolderName
+    if network.Architecture.strip().lower() == AUTO:
+        network.Architecture = data.reader.architecture
     network.Architecture, builder = definitions.network(network.Architecture)
     prototypes = {"algorithm": definitions.algorithm(run.algorithm, "algorithm")}
     run.algorithm, family = prototypes["algorithm"].name, _filled(prototypes["algorithm"].family(), given)

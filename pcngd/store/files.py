@@ -12,7 +12,7 @@ from pcngd.store.measures import Row
 FORMAT = 1
 CONFIG, SEED, METRICS, STATUS = "config.json", "seed.txt", "metrics.jsonl", "status.json"
 WEIGHTS, BEST, CHECKPOINT = "weights.pt", "best.pt", "checkpoint.pt"
-VALIDATION = "validation.pt"  # for two classes: the validation logits of the best and the last weights
+VALIDATION = "validation.pt"  # the validation logits of the best and the last weights
 UNFINISHED, FINISHED, DIVERGED = "unfinished", "finished", "diverged"
 
 

@@ -96,9 +96,7 @@ def places_among(categories: list[str], cells: pd.Series, own_rows: int = 0) -> 
 
 def encoded(table: pd.DataFrame, plan: Plan, own_rows: int = 0) -> Encoded:
     numeric = [entry for entry in plan if entry["kind"] != TEXT]
-    matrix = np.empty((len(table), len(numeric)))
-    for place, entry in enumerate(numeric):
-        matrix[:, place] = table[entry["name"]]
+    columns = [table[entry["name"]].to_numpy() for entry in numeric]
     fill, mean, deviation = (np.array([entry[key] for entry in numeric], float) for key in ("fill", "mean", "std"))
     flagged = np.flatnonzero([entry["flag"] for entry in numeric])
     width = first_category = len(numeric) + len(flagged)
@@ -111,7 +109,7 @@ def encoded(table: pd.DataFrame, plan: Plan, own_rows: int = 0) -> Encoded:
 
     def encode(rows: np.ndarray) -> np.ndarray:
         result = np.zeros((len(rows), width + 1), np.float32)  # unknown categories go to a last, spare place
-        numbers = matrix.take(rows, axis=0)
+        numbers = np.array([column[rows] for column in columns]).reshape(len(columns), len(rows)).T
         gaps = np.isnan(numbers)
         result[:, : len(numeric)] = ((np.where(gaps, fill, numbers) - mean) / deviation).clip(-FARTHEST, FARTHEST)
         result[:, len(numeric) : first_category] = gaps[:, flagged]
