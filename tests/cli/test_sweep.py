@@ -224,3 +224,8 @@ def test_without_validation_data_the_search_holds_examples_out_and_its_winner_tr
     for first, second in zip((final, winner), second_stages, strict=True):
         before, after = (next(iter(torch.load(run / "weights.pt").values())) for run in (first, second))
         assert torch.equal(before, after)
+
+
+def test_without_an_architecture_a_table_gets_a_perceptron(sweep):
+    status, output = sweep("1", "1", "--dry-run", Dataset="table Digits", Architecture="")
+    assert status == 0 and "table imbalance=none MultiPerceptron" in output and "Digits imbalance=10 CNN" in output

@@ -1,41 +1,18 @@
 """CSV files: what is read, what is fitted, and what is refused."""
 
 import json
+from datetime import date
 
 import numpy as np
 import pytest
-from runs import data_options
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from small_tables import HEADER, ROWS, changed, read, rewritten, text
 
 import CodeBlocks
-from pcngd.data.prepare import prepare
-from pcngd.data.table import layout
+from pcngd.data.table import columns
 from pcngd.errors import BadInput
 from pcngd.runner.naming import run_path
-
-HEADER = ["amount", "city", "day", "size", "label"]
-CITIES, LABELS = ["Zürich", "New York", "Rome"], ["échec", "ok", "ok", "ok"]
-ROWS = [
-    [str(row * 7919 % 4000 - 500.25), CITIES[row % 3], f"2024-03-{row % 28 + 1:02}", str(row % 7), LABELS[row % 4]]
-    for row in range(40)
-]
-
-
-def text(rows=ROWS, header=HEADER, separator=",", cell=lambda value: value):
-    return "".join(separator.join(map(cell, row)) + "\n" for row in [header, *rows] if row)
-
-
-def changed(row, column, value):
-    rows = [list(cells) for cells in ROWS]
-    rows[row][HEADER.index(column)] = value
-    return text(rows)
-
-
-def read(tmp_path, content, **options):
-    path = tmp_path / "table.csv"
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return prepare(data_options({"Dataset": "Table", "DataFolder": path, **options}))
 
 
 def inputs(examples):
@@ -44,6 +21,10 @@ def inputs(examples):
 
 def with_thousands(value, marks=",."):
     return f"{float(value):,}".translate(str.maketrans(",.", marks)) if "." in value else value
+
+
+def dated(form):
+    return rewritten("day", lambda day: date.fromisoformat(day).strftime(form))
 
 
 TWINS = {
@@ -71,6 +52,16 @@ TWINS = {
     "separate accents": text().replace("é", "e\u0301", 3).replace("ü", "u\u0308", 3),
     "letter case of a category": text().replace("Rome", "ROME", 4),
     "period after a category": text().replace("Rome", "Rome.", 1),
+    "padding with NULs": text().replace("Rome", "Rome\0\0"),
+    "R's row names": "\t".join(HEADER) + "\n" + text([[f"r{n}", *row] for n, row in enumerate(ROWS)], None, "\t"),
+    "dollars": rewritten("amount", lambda value: f"${with_thousands(value)}".replace("$-", "-$")),
+    "an accountant's dollars": rewritten("amount", lambda value: f"(${value[1:]})" if value < "0" else f"${value}"),
+    "euros": rewritten("amount", lambda value: f"{with_thousands(value, '.,')}\xa0€"),
+    "a currency's code": rewritten("amount", "CHF {}".format),
+    "percent": rewritten("amount", "{}%".format),
+    "a unit": rewritten("amount", "{} km/h".format),
+    **{form: dated(form) for form in ("%d-%m-%Y", "%m/%d/%Y", "%d.%m.%Y", "%m/%d/%y", "%Y.%m.%d")},
+    **{form: dated(form) for form in ("%d %b %Y", "%d-%b-%y", "%B %d, %Y", "%m/%d/%Y 12:00 AM")},
     "order of the columns": text([[*row[3::-1], row[4]] for row in ROWS], [*HEADER[3::-1], "label"]),
 }
 
@@ -85,8 +76,12 @@ REFUSED = {
     "underscore": (changed(8, "size", "1_0"), r"line 10, column 'size': '1_0'"),
     "infinity": (changed(8, "amount", "inf"), r"line 10, column 'amount': 'inf'"),
     "two decimal marks": (changed(8, "amount", '"1,5"'), r"line 10, column 'amount'.*decimal point"),
-    "day first": (changed(8, "day", "01/02/2024"), r"line 10, column 'day'.*2024-01-31"),
-    "units": (text([[f"{row[0]} kg", *row[1:]] for row in ROWS]), r"line 2, column 'amount'.*no plain number"),
+    "day or month": (changed(8, "day", "01/02/2024"), r"line 10, column 'day'.*--dates"),
+    "no such day": (changed(8, "day", "31/02/2024"), r"line 10, column 'day'.*is no date"),
+    "two orders": (dated("%d/%m/%Y").replace("20/03", "03/20"), r"line 21, column 'day'.*day-first"),
+    "two units": (rewritten("amount", "{} kg".format).replace("kg", "lb", 1), r"line 2, .*the unit 'kg'"),
+    "a fraction among percents": (rewritten("amount", "{}%".format).replace("%", "", 1), r"line 2, .*the unit '%'"),
+    "after a cell of two lines": (changed(8, "size", "x").replace("Rome", '"Ro\nme"', 1), r"line 11, column 'size'"),
     "empty label": (changed(8, "label", ""), r"line 10, column 'label': the label is empty"),
     "missing label": (changed(8, "label", "NA"), r"line 10, column 'label'.*stands for a gap"),
     "lookalike label": (changed(8, "label", "OK"), r"line 10, column 'label'.*'OK' and 'ok'"),
@@ -95,11 +90,11 @@ REFUSED = {
     "totals": ("name,x,y\na,1,0\na,2,1\nb,3,1\nTotal,6,2\n", r"line 5, column 'name'.*row of totals"),
     "open quote": (changed(8, "label", '"ok'), r"line 10: a quotation mark"),
     "no header": (text(header=None), r"line 1:.*--header-line 0"),
-    "same name twice": (text().replace("size", "city"), r"2 columns are called 'city'"),
+    "stray quotes": (text().replace("Rome", '"Rome', 2), r"line 4: a quotation mark"),
     "measurement as label": (text([row[::-1] for row in ROWS], HEADER[::-1]), r"column 'amount'.*--label"),
     "header alone": (text([]), "no rows"),
     "empty": ("\n", "is empty"),
-    "spreadsheet": (b"PK\x03\x04rest", "save the table as CSV"),
+    "old spreadsheet": (b"\xd0\xcf\x11\xe0rest", "save the table as .xlsx"),
     "too wide": (text([["1"] * 100_001], [f"c{n}" for n in range(100_001)]), "100,001 columns.*limit is 100,000"),
     "too many classes": (text([["1", f"c{n}"] for n in range(50_001)], ["x", "y"]), "limit is 50,000"),
 }
@@ -163,9 +158,7 @@ def test_inputs_are_scikit_learns_fitted_on_the_rows_that_a_cut_keeps(tmp_path):
 
 def test_a_test_file_goes_by_names_and_changes_nothing_in_training(tmp_path):
     def with_test(content):
-        (tmp_path / "train.csv").write_text(text(), encoding="utf-8")
-        (tmp_path / "TEST.tsv").write_text(content, encoding="utf-8")
-        return prepare(data_options({"Dataset": "Table", "DataFolder": tmp_path}))
+        return read(tmp_path, {"train.csv": text(), "TEST.tsv": content})
 
     first = with_test(text(ROWS[:8]))
     other = with_test(text([["ok", "1e9", "2030-01-01", "Oslo", ""]] * 2, HEADER[::-1], "\t"))
@@ -173,20 +166,29 @@ def test_a_test_file_goes_by_names_and_changes_nothing_in_training(tmp_path):
     assert np.array_equal(inputs(first.splits["train"]), inputs(other.splits["train"]))
     assert [other.names[label] for label in other.splits["test"].labels] == ["ok"]
     assert inputs(other.splits["test"])[0, 3:].tolist() == [0, 0, 0]  # Oslo is none of the three cities
-    with pytest.raises(BadInput, match="lacks the column 'label'"):
-        with_test(text([row[:4] for row in ROWS], HEADER[:4]))
+    with pytest.raises(BadInput, match="lacks the column 'amount'"):
+        with_test(text([row[1:] for row in ROWS], HEADER[1:]))
 
 
-def test_the_size_of_a_chunk_changes_nothing(tmp_path, monkeypatch):
+def test_a_test_file_with_doubtful_dates_has_the_training_files_order(tmp_path):
+    def fingerprint(form):
+        return read(
+            tmp_path, {"train.csv": dated(form), "test.csv": "".join(dated(form).splitlines(True)[:9])}
+        ).fingerprint
+
+    assert fingerprint("%m/%d/%Y") == fingerprint("%d/%m/%Y") == fingerprint("%Y-%m-%d")
+
+
+def test_what_only_later_rows_show_is_found(tmp_path, monkeypatch):
     rows = [["" if n < 20 else "x", "" if n < 9 else "3" if n < 30 else "2,5", str(n % 2)] for n in range(40)]
     content = text(rows, ["late text", "late comma", "y"], ";")
     whole = read(tmp_path, content)
-    monkeypatch.setattr(layout, "CELLS_AT_ONCE", 1)
-    monkeypatch.setattr(layout, "FEWEST_ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(columns, "CELLS_TO_JUDGE", 1)
+    monkeypatch.setattr(columns, "FEWEST_ROWS_TO_JUDGE", 4)
     assert read(tmp_path, content).fingerprint == whole.fingerprint
 
 
-@pytest.mark.parametrize("identifier", [str, "T-{:05}".format])
+@pytest.mark.parametrize("identifier", [str, "T-{:05}".format, lambda n: f"{1000 + n}-{chr(65 + n % 26) * 3}"])
 def test_an_identifier_gets_a_notice_until_it_is_dropped(tmp_path, capsys, identifier):
     content = text([[identifier(n), *row] for n, row in enumerate(ROWS)], ["ref", *HEADER])
     read(tmp_path, content)
@@ -204,4 +206,38 @@ def test_it_prints_what_it_read(tmp_path, capsys):
 
 def test_each_table_option_has_its_own_run_folder():
     options = [{"label": "a"}, {"drop_columns": "a"}, {"text_columns": "a"}, {"header_line": 0}, {"decimal": "comma"}]
-    assert len({run_path(CodeBlocks.checked({"Dataset": "Table", **option})) for option in [{}, *options]}) == 6
+    options += [{"dates": "day-first"}, {"sheet": "a"}]
+    assert len({run_path(CodeBlocks.checked({"Dataset": "Table", **option})) for option in [{}, *options]}) == 8
+
+
+def test_dollars_with_one_comma_are_thousands(tmp_path):
+    data = read(tmp_path, rewritten("amount", lambda value: f"${abs(int(float(value))) % 900 + 60_000:,}"))
+    assert 60_000 < data.preprocessing["table"]["columns"][0]["mean"] < 61_000
+
+
+def test_repeated_names_are_numbered(tmp_path, capsys):
+    data = read(tmp_path, text().replace("size", "amount"), drop_columns="amount.1")
+    assert "the later ones are called 'amount.1'" in capsys.readouterr().err
+    assert data.fingerprint == read(tmp_path, text(), drop_columns="size").fingerprint
+
+
+@pytest.mark.parametrize(
+    ("header", "doubt"),
+    [("x,a,b,c", "it has the same values as 'b', 'a'"), ("x,Class,b,c", "--label Class"), ("x,a,b,target", None)],
+)
+def test_a_last_column_that_may_not_be_the_label_gets_a_warning(tmp_path, capsys, header, doubt):
+    content = text([[f"{n}.5", *(str(n >> bit & 1) for bit in range(3))] for n in range(16)], header.split(","))
+    read(tmp_path, content)
+    said = capsys.readouterr().err
+    assert doubt in said if doubt else not said
+    read(tmp_path, content, label="4")
+    assert not capsys.readouterr().err
+
+
+def test_a_table_gets_a_perceptron_unless_a_network_is_named(tmp_path):
+    (tmp_path / "t.csv").write_text(text(), encoding="utf-8")
+    params = {"Dataset": "table", "DataFolder": tmp_path / "t.csv", "FolderName": tmp_path}
+    assert isinstance(CodeBlocks.Bricks(params).model, CodeBlocks.MultiPerceptron)
+    assert CodeBlocks.checked({}).network.Architecture == "CNN"
+    with pytest.raises(BadInput, match="CNN takes images"):
+        CodeBlocks.Bricks(params | {"Architecture": "CNN"})

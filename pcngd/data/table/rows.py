@@ -76,7 +76,8 @@ def read(files: Mapping[str, Sequence[Sheet]], options: DataOptions) -> Rows:
         if part == "test" and frames and _lacks_labels(layout, label):
             unlabelled.append(layout.sheet.path)
             continue
-        spelling = {what: None if frames else getattr(options, what) for what in READINGS}
+        # Among several files, an option settles only those that leave it open.
+        spelling = {what: None if len(files) > 1 else getattr(options, what) for what in READINGS}
         frames[part] = ColumnReader(layout, columns, spelling, _likely(layout, form, options)).read(roles.way_out)
         form, paths[part] = spelling | form, layout.sheet.path
         say(f"Read {paths[part]}: {len(frames[part]):,} rows; {_form(layout, spelling)}.")

@@ -1,0 +1,25 @@
+import io
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from released import tables
+
+from pcngd.cli.predict import command
+from pcngd.errors import BadInput
+
+
+@pytest.mark.parametrize("name", tables.CASES)
+def test_a_released_run_on_a_table_predicts_as_it_did_and_resumes(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(Path(__file__).parent / "tables.tar.xz", "tables")
+    folder = tables.train(name, 2)
+    assert "Already finished" in capsys.readouterr().out
+    command([str(folder), name])
+    predicted = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    pd.testing.assert_frame_equal(predicted, pd.read_csv(f"tables/{name}/predicted.csv"), atol=2e-6)
+    with pytest.raises(BadInput, match="an older version made it; repeat its command"):
+        command([str(folder), name, "--frequencies", "train"])
+    tables.train(name, 3)
+    assert "Resuming at step 2" in capsys.readouterr().out
