@@ -37,6 +37,7 @@ def command(arguments: Sequence[str]) -> None:
         "--leave-one-out", action="store_true", help="domains: select by runs that each leave out a training domain"
     )
     parser.add_argument("--oracle", action="store_true", help="domains: select on the test domains, and say so")
+    parser.add_argument("--no-baselines", action="store_true", help="tables: do not fit scikit-learn's models")
     parser.add_argument("--jobs", metavar="N", help=f"processes at work (default: the cores, up to {MOST_JOBS})")
     given = parser.parse_args(arguments)
     threshold = None if given.threshold is None else checks.fraction(given.threshold, "--threshold")
@@ -46,12 +47,12 @@ def command(arguments: Sequence[str]) -> None:
         raise BadInput(f"--width is in inches, from {NARROWEST} to {WIDEST}; a column has 3.25, and a page 6.75.")
     try:
         sweep = load(checks.place(given.FolderName, "FolderName"), threshold, jobs, given.oracle, given.leave_one_out)
-        _report(sweep, given.figures, jobs, width)
+        _report(sweep, given.figures, jobs, width, not given.no_baselines)
     except KeyboardInterrupt:
         raise Interrupted("Interrupted before the report was complete.", signal.SIGINT) from None
 
 
-def _report(sweep: Sweep, figures: str | None, jobs: int, width: float | None) -> None:
+def _report(sweep: Sweep, figures: str | None, jobs: int, width: float | None, with_baselines: bool) -> None:
     # After the refusals, which should not wait for matplotlib.
     from pcngd.report.figures.canvas import PAGE
     from pcngd.report.write import write_report
@@ -61,7 +62,7 @@ def _report(sweep: Sweep, figures: str | None, jobs: int, width: float | None) -
         figures = "overview"
         notice(f"with {methods} methods in {problems} problems, only the overviews are drawn; see --figures all.")
     compared = across(sweep)
-    page = write_report(sweep, compared, figures or "all", jobs, width or PAGE)
+    page = write_report(sweep, compared, figures or "all", jobs, width or PAGE, with_baselines)
     _warn_of_problems(sweep)
     _warn_of_comparisons(compared)
     selections = {problem.selection for problem in sweep.problems}

@@ -16,7 +16,12 @@ MOST_LISTED_CLIENTS = 200
 
 
 def page(
-    sweep: Sweep, across: Across, drawings: Mapping[str, Sequence[Drawing]], files: Sequence[str], complete: bool
+    sweep: Sweep,
+    across: Across,
+    drawings: Mapping[str, Sequence[Drawing]],
+    files: Sequence[str],
+    complete: bool,
+    baselines: Mapping[str, object],
 ) -> bytes:
     """`drawings` go by their subject's slug. `complete` says whether all figures were asked for."""
     environment = jinja2.Environment(
@@ -35,6 +40,7 @@ def page(
         drawings=drawings,
         files=files,
         complete=complete,
+        baselines=baselines,
         tables=page_tables,
         cautions=cautions,
         leave_one_out=leave_one_out,

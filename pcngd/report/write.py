@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pcngd.errors import BadInput
 from pcngd.report import leave_one_out
+from pcngd.report.baselines import baselines
 from pcngd.report.comparisons import Across
 from pcngd.report.figures import FIGURES, FORMATS, OWN_MEASURE, Drawing, Subject, draw, figures_of
 from pcngd.report.figures.canvas import PAGE
@@ -19,7 +20,9 @@ from pcngd.report.tables import tables
 from pcngd.store.files import write_atomically
 
 
-def write_report(sweep: Sweep, across: Across, figures: str = "all", jobs: int = 1, width: float = PAGE) -> Path:
+def write_report(
+    sweep: Sweep, across: Across, figures: str = "all", jobs: int = 1, width: float = PAGE, with_baselines: bool = True
+) -> Path:
     """`figures` is all, overview or none. Returns the page's path. An earlier report stays until all is drawn."""
     folder = sweep.folder / "report"
     _store(folder, {})  # to refuse before the work, not after it
@@ -40,7 +43,8 @@ def write_report(sweep: Sweep, across: Across, figures: str = "all", jobs: int =
     texts = tables(sweep, across) | latex_tables(sweep, across)
     texts[leave_one_out.SCRIPT] = leave_one_out.script(sweep.missing_auxiliaries) if sweep.missing_auxiliaries else None
     written = [name for name, content in texts.items() if content]
-    _store(folder, {**images, **texts, "index.html": page(sweep, across, drawings, written, figures == "all")})
+    html = page(sweep, across, drawings, written, figures == "all", baselines(sweep.problems if with_baselines else []))
+    _store(folder, {**images, **texts, "index.html": html})
     return folder / "index.html"
 
 

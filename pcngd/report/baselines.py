@@ -1,0 +1,136 @@
+"""What a user of tables would try first: scikit-learn's class-weighted models, on the inputs that the networks had."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pcngd.data.options import DataOptions
+from pcngd.data.prepare import Data, prepare
+from pcngd.errors import BadInput, notice, say
+from pcngd.report.metrics import Config
+from pcngd.report.page_tables import Row, percent, score
+from pcngd.report.problems import Problem
+from pcngd.report.selection import CHOSEN
+from pcngd.report.statistics import estimate
+
+# Each begins with scikit-learn's default, which wins a tie and serves where there are no validation data.
+PENALTIES = (1, 0.1, 10, 0.01, 100, 0.001)
+LEAVES, TREES = (31, 8, 3), (100, 50, 20, 10, 200)
+MOST_NUMBERS = 2**27  # of training inputs; with more than two classes, each class has trees of its own
+SCORES = {
+    "valid_macro_recall": "validation",
+    "macro_recall": "macro recall",
+    "worst_recall": "worst-class recall",
+    "accuracy": "accuracy",
+    "macro_average_precision": "macro AP",
+    "macro_roc_auc": "macro ROC AUC",
+}
+
+Candidate = tuple[str, np.ndarray]  # a setting, and its probabilities for the validation and then the test examples
+
+
+@dataclass
+class Baselines:
+    rows: list[Row] = field(default_factory=list)
+    obstacle: str = ""  # why there are none
+
+
+def baselines(problems: Iterable[Problem]) -> dict[str, Baselines]:
+    """By slug, for the problems on a table. The problem's first method heads the rows."""
+    by_data: dict[str, Baselines] = {}
+    found = {}
+    for problem in (problem for problem in problems if problem.config["Dataset"] == "Table" and problem.methods):
+        key, leader = problem.config["data_fingerprint"], problem.ranking[0]
+        if key not in by_data:
+            try:
+                by_data[key] = Baselines(_fitted(_same_data(problem.config), problem.name))
+            except BadInput as error:
+                by_data[key] = Baselines(obstacle=str(error))
+                notice(f"{problem.name} has no baselines: {error}")
+        row: Row = {"method": leader.label, "setting": leader.best.label}
+        row |= {name: score(leader.best, CHOSEN + result) for result, name in SCORES.items()}
+        found[problem.slug] = Baselines([row, *by_data[key].rows], by_data[key].obstacle)
+    return found
+
+
+def _same_data(config: Config) -> Data:
+    """Read by the built-in reader of tables, with options that are checked as a user's are."""
+    path, stored = str(config["data_path"]), config | {"classes": config.get("class_selection")}
+    if not os.path.exists(path):
+        raise BadInput(f"the table is no longer at {path}; put it back there.")
+    values = {name: one.checked(name, stored.get(name)) for name, one in DataOptions.declared().items()}
+    options = DataOptions(**values | {"Dataset": "Table", "DataFolder": path})
+    kind, _, column = str(config["partition"]).partition(":")
+    options.client_column = column if kind == "column" else None
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):  # the runs have said it all
+            data = prepare(options)
+    except BadInput:
+        data = None
+    if data is None or data.fingerprint != config["data_fingerprint"]:
+        raise BadInput(f"the table at {path} has changed since the runs; put the old one back.")
+    return data
+
+
+def _fitted(data: Data, name: str) -> list[Row]:
+    train, valid, test = (data.splits[split] for split in ("train", "valid", "test"))
+    if len(train.rows) * data.shape[0] * (len(data.names) - 1) > MOST_NUMBERS:
+        raise BadInput(f"its rows × inputs × (classes − 1) are more than {MOST_NUMBERS:,}, which would take too long.")
+    say(f"Fitting scikit-learn's baselines for {name}; --no-baselines skips that.")
+    inputs, held_out = train.inputs[train.rows], test.inputs[np.concatenate([valid.rows, test.rows])]
+    rows, count = [], len(valid.rows)
+    for method, candidates in (("logistic regression", _linear), ("gradient boosting", _boosted)):
+        tried = candidates(inputs, train.labels, held_out)
+        with warnings.catch_warnings(action="ignore"):  # a setting that does not converge is judged as it stands
+            setting, probabilities = (
+                max(tried, key=lambda one: _recalls(valid.labels, one[1][:count]).mean()) if count else next(tried)
+            )
+        scores = _scores(test.labels, probabilities[count:])
+        scores["valid_macro_recall"] = _recalls(valid.labels, probabilities[:count]).mean() if count else np.nan
+        row: Row = {"method": method, "setting": setting}
+        rows.append(row | {name: percent(estimate([scores[result]])) for result, name in SCORES.items()})
+    return rows
+
+
+def _linear(inputs: np.ndarray, labels: np.ndarray, held_out: np.ndarray) -> Iterator[Candidate]:
+    from sklearn.linear_model import LogisticRegression
+
+    for penalty in PENALTIES:
+        model = LogisticRegression(C=penalty, class_weight="balanced", max_iter=1000).fit(inputs, labels)
+        yield f"C {penalty:g}", model.predict_proba(held_out.astype(float))
+
+
+def _boosted(inputs: np.ndarray, labels: np.ndarray, held_out: np.ndarray) -> Iterator[Candidate]:
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    fixed = {"class_weight": "balanced", "max_iter": max(TREES), "early_stopping": False, "random_state": 0}
+    for leaves in LEAVES:
+        # The default of 20 examples in a leaf would leave a small table without a split.
+        model = HistGradientBoostingClassifier(
+            max_leaf_nodes=leaves, min_samples_leaf=min(20, 1 + len(labels) // 50), **fixed
+        ).fit(inputs, labels)
+        stages = {trees: one for trees, one in enumerate(model.staged_predict_proba(held_out), 1) if trees in TREES}
+        yield from ((f"{trees} trees of {leaves} leaves", stages[trees]) for trees in TREES)
+
+
+def _recalls(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Of the classes that are present."""
+    is_right = probabilities.argmax(1) == labels
+    return np.array([is_right[labels == label].mean() for label in np.unique(labels)])
+
+
+def _scores(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
+    recalls, present = _recalls(labels, probabilities), np.unique(labels)
+    scores = {"macro_recall": recalls.mean(), "worst_recall": recalls.min()}
+    for result, ranking in (("macro_average_precision", average_precision_score), ("macro_roc_auc", roc_auc_score)):
+        each = [ranking(labels == label, probabilities[:, label]) for label in present if len(present) > 1]
+        scores[result] = np.mean(each) if each else np.nan
+    return scores | {"accuracy": (probabilities.argmax(1) == labels).mean()}
