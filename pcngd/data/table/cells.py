@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -29,6 +29,7 @@ def _grammar(decimal: str, thousands: str) -> re.Pattern[str]:
 
 GRAMMARS = {"point": _grammar(".", ","), "comma": _grammar(",", ".")}
 _WITHOUT_MARKS = {"point": str.maketrans("", "", ", '’"), "comma": str.maketrans(",", ".", ". '’")}
+_PLAIN = re.compile(r"\0*+(?:-?\d+(?:\.\d*)?(?:e[+-]?\d+)?(?:\0+|$))++")  # numbers, joined by NULs
 # Such as $12, (12), 12-, 12% and 12 kg.
 _DECORATED = re.compile(r"[-+(<>~$€£¥₹ ]{0,3}(?:[a-z]{3} )?\d[\d.,' ]{0,30}[^\d]{0,8}")
 _WITH_UNIT = re.compile(r"([-+(]?) ?([$€£¥₹]|[a-z]{3} )? ?([-(]?)([\d.,' ]*\d) ?([^\d .,()+-][^\d)]*)?\)?")
@@ -69,8 +70,15 @@ def is_number(folded: str) -> bool:
     return any(grammar.fullmatch(folded) for grammar in GRAMMARS.values())
 
 
+def _are_plain(cells: Sequence[Any]) -> bool:
+    """Spares the usual column a look at each cell, which counts in a table of thousands."""
+    return bool(_PLAIN.fullmatch("\0".join(map(written, cells))))
+
+
 def kind_of(cells: Sequence[Any]) -> str | None:
     """What most of these cells hold; None if all are gaps. A column of numbers with a few words is one of numbers."""
+    if _are_plain(cells):
+        return NUMBER
     folded = {cell: fold(cell) for cell in set(cells)}
     counts = Counter(value for value in map(folded.__getitem__, cells) if value not in GAPS)
 
@@ -99,8 +107,10 @@ def digits_and_unit(folded: str) -> tuple[str, str]:
     return "-" * bool({"-", "("} & {parts[1], parts[3]}) + parts[4], f"{parts[2] or ''}{parts[5] or ''}".strip()
 
 
-def unit_of(cells: Iterable[Any]) -> str:
+def unit_of(cells: Sequence[Any]) -> str:
     """That of most numbers other than zero."""
+    if _are_plain(cells):
+        return ""
     split = (digits_and_unit(folded) for folded in set(map(fold, cells)) - GAPS)
     units = Counter(unit for digits, unit in split if digits.strip("0.,"))
     return max(sorted(units), key=units.__getitem__, default="")

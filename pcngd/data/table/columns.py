@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
+import numpy as np
 import pandas as pd
 
 from pcngd.data.table import cells as meaning
@@ -59,8 +60,9 @@ class ColumnReader:
         values, faults = {}, []
         for column, place in self.places:
             values[column.name] = self._values(column, cells[place])
-            if column.kind != TEXT and (is_bad := values[column.name].abs() > LARGEST_NUMBER).any():
-                faults.append((column, is_bad.idxmax(), written(cells.at[is_bad.idxmax(), place])))
+            if column.kind != TEXT:
+                for row in np.flatnonzero(np.abs(values[column.name].to_numpy()) > LARGEST_NUMBER)[:1]:
+                    faults.append((column, cells.index[row], written(cells[place].iloc[row])))
         for column, line, cell in faults[:1]:
             why = self._why_unreadable(column, line, fold(cell)) + way_out([fault[0].name for fault in faults])
             raise self._refusal(column.name, line, cell, why)

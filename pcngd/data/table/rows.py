@@ -164,6 +164,6 @@ def _describe(table: pd.DataFrame, columns: list[Column]) -> None:
     for kind, title in ((NUMBER, "numbers"), (DATE, "dates"), (TEXT, "text")):
         if found := [f"{one.name} (in {one.unit})" if one.unit else one.name for one in columns if one.kind == kind]:
             say(f"  {title}: {some_of(found, 12)}")
-    gaps = Counter({column.name: table[column.name].isna().sum() for column in columns if column.kind != TEXT})
+    gaps = Counter({one.name: np.isnan(table[one.name].to_numpy()).sum() for one in columns if one.kind != TEXT})
     if gaps.total():
         say(f"  gaps: {gaps.total():,}, in {some_of(list(+gaps), 12)}")
