@@ -52,7 +52,8 @@ def decoded(content: bytes, path: Path) -> tuple[bytes, str]:
     text, encoding = fit.unicode_markup, str(fit.original_encoding)
     if text is None or not encoding.startswith(("utf", "windows-1252")):
         raise BadInput(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8.")
-    return text.replace("\0", "").encode(), encoding.upper().replace("WINDOWS", "Windows")
+    utf8 = fit.markup if encoding == "utf-8" else text.encode()  # spares a copy
+    return utf8.replace(b"\0", b""), encoding.upper().replace("WINDOWS", "Windows")
 
 
 def lines_of(utf8: bytes, start: int = 1) -> io.TextIOWrapper:
