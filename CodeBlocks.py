@@ -34,7 +34,7 @@ from pcngd.data import READERS
 from pcngd.data.samplers import oversampled, proportional, proportional_with_every_class, shuffled, whole_set
 from pcngd.errors import BadInput, choose, notice
 from pcngd.gradients.gradient import Gradient
-from pcngd.machine import explain_lack_of_memory, set_up_machine
+from pcngd.machine import explain_lack_of_memory, release_freed_memory, set_up_machine
 from pcngd.measures.measurer import Measurer
 from pcngd.networks.pretrained import Backbone
 from pcngd.runner.assembly import assemble, stored_network
@@ -454,6 +454,7 @@ class Bricks:
         machine, folder = set_up_machine(settings.machine), RunFolder(run_path(settings))
         with explain_lack_of_memory("keep fewer examples with --majority or --classes"):
             self._trainer, digests = assemble(settings, new_net, machine, folder.path)
+        release_freed_memory()
         self.model: Any = self._trainer.model
         self._measurer = Measurer(
             self._trainer, settings.measuring, dict(MEASURES), machine.broadcast(folder.stored_config)

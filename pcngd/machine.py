@@ -162,6 +162,12 @@ def threads_for(multiply_adds: float) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def release_freed_memory() -> None:
+    """Once, after the data are read: a reader's scratch space would otherwise stay for the whole run."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """By default glibc gives large blocks back to the kernel, and every step faults them in again."""
     if platform.libc_ver()[0] == "glibc":

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import warnings
+from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from bs4.dammit import UnicodeDammit
 
@@ -50,7 +52,7 @@ def decoded(content: bytes, path: Path) -> tuple[bytes, str]:
     # An encoding must fit every byte. Guessing from letter frequencies garbles tables, which are mostly digits.
     fit = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "windows-1252"])
     text, encoding = fit.unicode_markup, str(fit.original_encoding)
-    if text is None or not encoding.startswith(("utf", "windows-1252")):
+    if text is None or fit.contains_replacement_characters or not encoding.startswith(("utf", "windows-1252")):
         raise BadInput(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8.")
     utf8 = fit.markup if encoding == "utf-8" else text.encode()  # spares a copy
     return utf8.replace(b"\0", b""), encoding.upper().replace("WINDOWS", "Windows")
@@ -98,7 +100,7 @@ def delimited(path: Path, utf8: bytes, form: str, start: int, sign: str, quote: 
 
     def frame(start: int, width: int, rows: int | None, numeric: Sequence[int] = (), mark: str = "") -> pd.DataFrame:
         """The filled rows from line `start` on, by line and place. Text stays text outside the `numeric` places."""
-        lines, empty = [], set()
+        lines, empty = array("q"), set()
         for number, (line, row) in enumerate(records(start, strict=True)):
             if not any(map(str.strip, row)):
                 empty.add(number)
@@ -124,6 +126,6 @@ def delimited(path: Path, utf8: bytes, form: str, start: int, sign: str, quote: 
                 decimal={"point": ".", "comma": ","}.get(mark, "\x01"),  # until it is known, a fraction stays text
                 na_values=dict.fromkeys(numeric, (*GAPS, *map(str.upper, GAPS), "NaN", "None")),
                 keep_default_na=False,
-            ).set_axis(lines)
+            ).set_axis(np.asarray(lines))
 
     return Sheet(path, f"{form}, separated by {SEPARATORS[sign]}", head_of(records(start, False)), frame, sign, utf8)
