@@ -1,6 +1,7 @@
-"""FedAvg on MNIST beside Flower and pfl, and 10,000 clients against 100.
+"""FedAvg on MNIST beside Flower and pfl, 10,000 clients against 100, stacking's gain, and FedProx and SCAFFOLD's cost.
 
-python -m benchmarks.clients DataFolder [pcngd] [flower] [pfl] [scale] [--flower-python PATH] [--pfl-python PATH]
+python -m benchmarks.clients DataFolder [pcngd] [flower] [pfl] [scale] [stacking] [corrections]
+    [--flower-python PATH] [--pfl-python PATH]
 """
 
 import argparse
@@ -13,11 +14,13 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from benchmarks.clients.job import NETWORKS
 from benchmarks.clients.race import OURS, race
+from benchmarks.clients.rounds import corrections, stacking
 from benchmarks.clients.scale import scale
 from benchmarks.measuring import hardware
 
-PARTS = ["pcngd", "flower", "pfl", "scale"]
+PARTS = ["pcngd", "flower", "pfl", "scale", "stacking", "corrections"]
 PEERS = {"flower": ("Flower", "flwr"), "pfl": ("pfl", "pfl")}  # by part: the name, and the package
 
 
@@ -32,6 +35,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"any of {', '.join(PARTS)}; default: all")
     for part, (name, _) in PEERS.items():
         parser.add_argument(f"--{part}-python", default=sys.executable, help=f"the interpreter that has {name}")
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS, help="in the race; default: both")
     parser.add_argument("--rounds", type=int, default=100, help="the cap in the race, and the length of a scale run")
     parser.add_argument("--repeats", type=int, default=2, help="runs of each contender's best set-up, and of each size")
     given = parser.parse_intermixed_args()
@@ -52,10 +56,13 @@ def main() -> None:
     print(hardware(torch.device("cpu")))
     with TemporaryDirectory() as scratch:
         parts = []
-        if pythons:
-            parts.append(race(pythons, Path(scratch), data, torch.get_num_threads(), given.rounds, given.repeats))
+        for network in given.networks if pythons else ():
+            parts.append(
+                race(pythons, Path(scratch), data, network, torch.get_num_threads(), given.rounds, given.repeats)
+            )
         if "scale" in given.parts:
             parts.append(scale(Path(scratch), data, given.rounds, given.repeats))
+        parts += [part(data, 5 * given.repeats) for part in (stacking, corrections) if part.__name__ in given.parts]
         for paragraphs in parts:
             print("", "\n\n".join(paragraphs), sep="\n", flush=True)
 

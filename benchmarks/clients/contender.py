@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.clients.job import SEED, Job, Judge
+from benchmarks.clients.job import NETWORKS, SEED, Job, Judge
 
 PACKAGES = {"pcngd": ["torch"], "Flower": ["flwr", "ray", "torch"], "pfl": ["pfl", "torch"]}
 
@@ -49,13 +49,14 @@ def main() -> None:
     parser.add_argument("name", choices=["export", *PACKAGES])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("data_folder", type=Path)
+    parser.add_argument("network", choices=NETWORKS)
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--launched", type=float)
     parser.add_argument("--processes", type=int)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rank", type=int, default=0)
     given = parser.parse_args()
-    job = Job(str(given.scratch / "job.npz"))
+    job = Job(str(given.scratch / "job.npz"), given.network)
 
     # Each interpreter has only its own contender's packages.
     if given.name == "export":

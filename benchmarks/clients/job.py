@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +12,32 @@ import torch
 from torch import Tensor, nn
 
 CLIENTS, IN_A_ROUND, BATCH, RATE, TARGET, SEED = 100, 10, 10, 0.1, 0.97, 0
-WIDTHS = (784, 200, 200, 10)
 
 Weights = Mapping[str, Tensor]
 
 
-class Perceptron(nn.Module):
-    def __init__(self) -> None:
+def perceptron() -> list[nn.Module]:
+    return [nn.Flatten(), nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 10)]
+
+
+def cnn() -> list[nn.Module]:
+    return [
+        *(nn.Conv2d(1, 16, 5, padding=2), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 5, padding=2), nn.Tanh(), nn.AvgPool2d(2)),
+        *(nn.Flatten(), nn.Linear(32 * 7 * 7, 10)),
+    ]
+
+
+NETWORKS = {"MLP:200x200": perceptron, "CNN": cnn}
+
+
+class Network(nn.Module):
+    """Ours of that name, in plain torch. Like ours, it keeps its channels last, which is faster on a CPU."""
+
+    def __init__(self, name: str) -> None:
         super().__init__()
-        layers = [layer for sizes in pairwise(WIDTHS) for layer in (nn.Linear(*sizes), nn.ReLU())]
-        self.layers = nn.Sequential(*layers[:-1])
+        self.layers = nn.Sequential(*NETWORKS[name]())
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, inputs: Tensor) -> Tensor:
         logits: Tensor = self.layers(inputs)
@@ -32,21 +47,14 @@ class Perceptron(nn.Module):
         return nn.functional.cross_entropy(self(inputs), targets)
 
 
-def perceptron_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Another network's, under a `Perceptron`'s names."""
-    with torch.device("meta"):
-        names = Perceptron().state_dict()
-    return dict(zip(names, model.state_dict().values(), strict=True))
-
-
 class Job:
     """The exported arrays. Each is read once, when it is first needed."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, network: str) -> None:
+        self.path, self.network = path, network
 
     def initial_weights(self) -> dict[str, Tensor]:
-        return {name: _array(self.path, name) for name in Perceptron().state_dict()}
+        return {name: _array(self.path, name) for name in Network(self.network).state_dict()}
 
     def examples(self, split: str) -> tuple[Tensor, Tensor]:
         return _array(self.path, f"{split}_inputs"), _array(self.path, f"{split}_targets")
@@ -97,7 +105,7 @@ class Judge:
     def __init__(self, job: Job, most_rounds: int, launched: float) -> None:
         self.most_rounds, self.launched = most_rounds, launched
         self.inputs, self.targets = job.examples("test")
-        self.model, self.laps = Perceptron(), Laps()
+        self.model, self.laps = Network(job.network), Laps()
         self.resumed = 0.0
 
     def is_done(self, weights: Weights) -> bool:
@@ -108,7 +116,8 @@ class Judge:
             self.laps.start_up = time.time() - self.launched  # the only clock that processes share
         self.model.load_state_dict(weights)
         with torch.no_grad():
-            right = int((self.model(self.inputs).argmax(1) == self.targets).sum())
+            predicted = torch.cat([self.model(piece).argmax(1) for piece in self.inputs.split(250)])
+        right = int((predicted == self.targets).sum())
         self.laps.accuracies.append(right / len(self.targets))
         if torch.distributed.is_initialized():
             torch.distributed.barrier()  # or a slower process's test would count as training

@@ -36,10 +36,10 @@ class Entry:
     def rounds_a_second(self) -> float:
         return median(laps.rounds_a_second for laps in self.runs)
 
-    def run(self, scratch: Path, data: Path, rounds: int) -> None:
-        print(f"{self.name}, {self.processes} × {self.threads} threads", file=sys.stderr)
+    def run(self, scratch: Path, data: Path, network: str, rounds: int) -> None:
+        print(f"{network}: {self.name}, {self.processes} × {self.threads} threads", file=sys.stderr)
         options = f"--rounds {rounds} --processes {self.processes} --threads {self.threads} --launched {time.time()}"
-        command = [*contender(self.python, self.name, scratch, data), *options.split()]
+        command = [*contender(self.python, self.name, scratch, data), network, *options.split()]
         variables = {
             "OMP_NUM_THREADS": str(self.threads),
             "CUDA_VISIBLE_DEVICES": "",
@@ -102,8 +102,10 @@ def fastest(entries: Sequence[Entry]) -> list[Entry]:
     return [max((one for one in entries if one.name == name), key=lambda one: one.rounds_a_second) for name in names]
 
 
-def race(pythons: Mapping[str, str], scratch: Path, data: Path, cores: int, rounds: int, repeats: int) -> Iterator[str]:
-    run_together([(contender(sys.executable, "export", scratch, data), {})], scratch)
+def race(
+    pythons: Mapping[str, str], scratch: Path, data: Path, network: str, cores: int, rounds: int, repeats: int
+) -> Iterator[str]:
+    run_together([([*contender(sys.executable, "export", scratch, data), network], {})], scratch)
     ways = dict.fromkeys([(min(cores, IN_A_ROUND), max(1, cores // IN_A_ROUND)), (1, cores)])
     entries = [
         Entry(name, python, *way)
@@ -113,11 +115,11 @@ def race(pythons: Mapping[str, str], scratch: Path, data: Path, cores: int, roun
     # They take turns, since a machine's speed drifts. Only each one's best way is run again.
     for repeat in range(repeats):
         for entry in fastest(entries) if repeat else entries:
-            entry.run(scratch, data, rounds)
+            entry.run(scratch, data, network, rounds)
 
     with np.load(scratch / "job.npz") as job:
         yield (
-            f"FedAvg on MNIST to {TARGET:.0%} of {len(job['test_targets']):,} test examples: MLP:200x200, {CLIENTS} "
+            f"FedAvg on MNIST to {TARGET:.0%} of {len(job['test_targets']):,} test examples: {network}, {CLIENTS} "
             f"IID clients with {len(job['train_targets']):,} examples in all, {IN_A_ROUND} in a round, E = 1, "
             f"B = {BATCH}, LR {RATE}."
         )

@@ -24,9 +24,9 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
 
-from benchmarks.clients.job import BATCH, CLIENTS, IN_A_ROUND, RATE, Job, Judge, Perceptron
+from benchmarks.clients.job import BATCH, CLIENTS, IN_A_ROUND, RATE, Job, Judge, Network
 
-workers_model = cache(Perceptron)
+workers_model = cache(Network)
 
 
 class Done(Exception):
@@ -34,9 +34,10 @@ class Done(Exception):
 
 
 def local_epoch(message: Message, context: Context) -> Message:
-    model = workers_model()
+    job = Job(message.content["config"]["job"], message.content["config"]["network"])
+    model = workers_model(job.network)
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-    inputs, targets = Job(message.content["config"]["job"]).epoch_of(context.node_config["partition-id"])
+    inputs, targets = job.epoch_of(context.node_config["partition-id"])
     optimiser = torch.optim.SGD(model.parameters(), lr=RATE)
     for batch in zip(inputs.split(BATCH), targets.split(BATCH), strict=True):
         optimiser.zero_grad()
@@ -68,7 +69,7 @@ def train(job: Job, judge: Judge, processes: int, threads: int) -> None:
             min_train_nodes=IN_A_ROUND,
             min_available_nodes=CLIENTS,
         )
-        weights, config = ArrayRecord(job.initial_weights()), ConfigRecord({"job": job.path})
+        weights, config = ArrayRecord(job.initial_weights()), ConfigRecord({"job": job.path, "network": job.network})
         with suppress(Done):
             strategy.start(grid, weights, judge.most_rounds, train_config=config, evaluate_fn=after_round)
 

@@ -23,10 +23,10 @@ from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor
 
-from benchmarks.clients.job import BATCH, CLIENTS, IN_A_ROUND, RATE, SEED, Job, Judge, Perceptron
+from benchmarks.clients.job import BATCH, CLIENTS, IN_A_ROUND, RATE, SEED, Job, Judge, Network
 
 
-class Unmeasured(Perceptron):
+class Unmeasured(Network):
     def metrics(self, inputs: Tensor, targets: Tensor) -> dict[str, Any]:
         return {}
 
@@ -49,7 +49,7 @@ def selected_clients() -> Iterator[int]:
 
 
 def train(job: Job, judge: Judge) -> None:
-    network = Unmeasured()
+    network = Unmeasured(job.network)
     network.load_state_dict(job.initial_weights())
     # A server step of 1 along the mean update gives the mean of the models.
     model = PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), lr=1.0))

@@ -19,9 +19,9 @@ ONE_STEP, STEPS, EPOCHS = "one step", "steps", "epochs"
 
 @dataclass(frozen=True)
 class Clients:
-    """One client at work, or many side by side. Each has a row: all its weights, or those of one parameter."""
+    """One client at work, or many side by side. The tensors hold all their weights, or those of one parameter."""
 
-    weights: Tensor  # y_k, as they stand
+    weights: Tensor  # y_k, as they stand, by client first
     start: Tensor  # x, the common model that the round began with
     own_state: Any = None  # with `has_client_state`: c_k, which starts at 0,
     mean_state: Any = None  # and c, the mean of all clients' by data size
@@ -52,9 +52,6 @@ class Federated(Algorithm):
     def server_direction(self, received: Tensor, local_rate: float) -> Tensor:
         """`received` has the clients' mean change x − y as its one row, or the sum for each class."""
         return received[0] / local_rate
-
-    def corrects(self) -> bool:
-        return type(self).correct is not Federated.correct
 
     def local_epochs(self, options: Mapping[str, Any]) -> int | None:
         """None where a round is counted in steps."""

@@ -9,4 +9,5 @@ class FedProx(FedAvg):
     prox_mu: float = option(0.01, "FedProx: μ, the pull towards the common model", not_negative, tuned=True)
 
     def correct(self, clients: Clients, rate: float) -> None:
-        clients.weights.lerp_(clients.start, rate * self.prox_mu)
+        # torch refuses a share beyond fp32. Any above 2 diverges.
+        clients.weights.lerp_(clients.start, min(rate * self.prox_mu, 1e38))

@@ -26,7 +26,7 @@ class Round:
     tasks: list[Task]  # of the clients that answer
     shares: dict[int, float]  # their weights in the average
     contacted: np.ndarray  # all that were sent the model
-    selected: int
+    selected: np.ndarray  # all that were asked to train
     examples: int
     bytes_down: int
     bytes_polled: int
@@ -38,7 +38,8 @@ class Questions:
     """What planning needs to know of the run as it stands."""
 
     losses: Callable[[np.ndarray], np.ndarray]  # of the common model, on some clients
-    bytes_down: Callable[[np.ndarray], np.ndarray]
+    bytes_down: Callable[[np.ndarray], np.ndarray]  # of the model
+    state_bytes_down: Callable[[np.ndarray], np.ndarray]  # of the states' mean, which a mere candidate does not need
     bytes_up: Callable[[Task], int]
 
 
@@ -68,11 +69,11 @@ class Planner:
         chosen = self.selection.draw(rng, ask.losses, lambda asked: poll_seconds(asked) <= deadline)
         clients, polled = chosen.clients, chosen.polled
         contacted = polled if len(polled) else clients
-        down = ask.bytes_down(contacted)
+        down, state_down = ask.bytes_down(contacted), ask.state_bytes_down(clients)
         polling = poll_seconds(polled)
         tasks = [self._task(client, steps) for client in clients.tolist()]
         examples = np.array([np.count_nonzero(task.rows != PADDING) for task in tasks], int)
-        transferred = np.array([ask.bytes_up(task) for task in tasks]) + (0 if len(polled) else down)
+        transferred = np.array([ask.bytes_up(task) for task in tasks]) + state_down + (0 if len(polled) else down)
         work = examples + np.array(
             [self.rule.whole_set_passes(len(task.rows)) * self.sizes[task.client] for task in tasks]
         )
@@ -82,9 +83,9 @@ class Planner:
             [task for task, answers in zip(tasks, answers.tolist(), strict=True) if answers],
             self._shares(clients[answers]),
             contacted,
-            len(clients),
+            clients,
             int(examples[answers].sum()),
-            int(down.sum()),
+            int(down.sum() + state_down.sum()),
             LOSS_BYTES * int((polling <= deadline).sum()),
             float(min(polling.max(initial=0), deadline) + seconds),
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pcngd.algorithms.federated import Clients, Federated
+from pcngd.algorithms.federated import Federated
 from pcngd.algorithms.per_class import Rule
 from pcngd.data.loaders import batch_of
 from pcngd.gradients.batch import BatchGradients
@@ -14,6 +14,7 @@ from pcngd.gradients.gradient import Gradient
 from pcngd.gradients.matrix import GradientMatrix
 from pcngd.gradients.weighting import GroupGradients, unit_length
 from pcngd.training.clients.batches import PADDING
+from pcngd.training.clients.cohort import Cohort
 from pcngd.training.clients.population import Population
 from pcngd.training.clients.weights import Flat, changing_buffers
 from pcngd.training.clients.work import Results, RoundConfig, Task
@@ -65,18 +66,16 @@ class Sequential:
             yield results
 
     def _train(self, task: Task, config: RoundConfig) -> Results:
-        trainer, by_class, share = (
-            self.trainer,
-            self.algorithm.sends_class_gradients,
-            self.population.shares[task.client],
-        )
+        trainer, share = self.trainer, self.population.shares[task.client]
+        by_class = self.algorithm.sends_class_gradients
         counts = torch.from_numpy(self.population.counts[task.client]).to(trainer.machine.device)
         rule = trainer.started(self.rule, counts, lambda: batch_of(self.train_split, share), self.method)
-        client = config.clients(config.start.clone()[None], [task])
-        sums, iterates = None, torch.zeros_like(config.start) if config.iterate_weights else None
+        cohort = Cohort(
+            self.algorithm, [task], config, self.weights, [one.detach()[None] for one in trainer.parameters]
+        )
+        sums = None
         for step, rows in enumerate(task.rows):
-            if iterates is not None and config.iterate_weights:
-                iterates.add_(self.weights.read(), alpha=config.iterate_weights[step])
+            cohort.begin_step(step)
             key = (config.round, task.client, step)
             trainer.seed_dropout(*key)
             batch = trainer.augmented(batch_of(self.train_split, rows[rows != PADDING]), *key)
@@ -85,23 +84,9 @@ class Sequential:
                 with trainer.machine.autocast():
                     sums = gradients.matrix().rows if sums is None else sums + gradients.matrix().rows
             if not by_class or step < len(task.rows) - 1:
-                self._step(trainer.direction_of(rule, gradients), config.rates[step], client)
+                cohort.descend(trainer.direction_of(rule, gradients).items(), self.decay)
         buffers = self.buffers.read()[None]
-        if sums is not None:
-            classes = self.train_split.classes_among(task.rows[task.rows != PADDING])
-            return Results([task.client] * len(classes), classes, sums[classes], buffers, None)
-        client.weights[0] = self.weights.read()
-        iterates = None if iterates is None else iterates[None]
-        changes = config.state_changes(self.algorithm, client, [task])
-        return Results([task.client], None, config.start - client.weights, buffers, iterates, changes)
-
-    @torch.no_grad()
-    def _step(self, direction: Gradient, rate: float, client: Clients) -> None:
-        parts = list(direction.values())
-        if self.decay:
-            parts = list(torch._foreach_add(parts, list(direction), alpha=self.decay))
-        if self.algorithm.corrects():
-            client.weights[0] = self.weights.read()
-            self.algorithm.correct(client, rate)
-            self.weights.write(client.weights[0])
-        torch._foreach_add_(list(direction), parts, alpha=-rate)
+        if sums is None:
+            return cohort.results(buffers)
+        classes = self.train_split.classes_among(task.rows[task.rows != PADDING])
+        return Results([task.client] * len(classes), classes, sums[classes], buffers, None)

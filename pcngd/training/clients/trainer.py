@@ -26,7 +26,8 @@ from pcngd.training.clients.privacy import Accountant
 from pcngd.training.clients.rounds import Planner, Questions, Round
 from pcngd.training.clients.sequential import Sequential
 from pcngd.training.clients.server import Downlink, Totals
-from pcngd.training.clients.stacked import Stacked, stackable_layers
+from pcngd.training.clients.stackable import stackable
+from pcngd.training.clients.stacked import Stacked
 from pcngd.training.clients.states import ClientStates
 from pcngd.training.clients.weights import Flat, changing_buffers
 from pcngd.training.clients.work import Results, RoundConfig, Task
@@ -74,8 +75,8 @@ class ClientTrainer(Trainer[Round]):
         self.average = IterateAverage(weights, self.options.horizon or 1) if family.average_iterates else None
         self._check(rule)
         self.workers: Stacked | Sequential = Sequential(self, self.algorithm, rule, self.clients)
-        if layers := stackable_layers(self, self.algorithm, rule):
-            self.workers = Stacked(self, self.algorithm, rule, layers)
+        if chain := stackable(self, self.algorithm, rule, family):
+            self.workers = Stacked(self, self.algorithm, rule, chain)
         # The clients' changes already hold the weight decay.
         on_server = self.options if self.by_class else self.options.replaced(weight_decay=0.0)
         self.optimiser = Optimiser(self.parameters, on_server)
@@ -88,7 +89,7 @@ class ClientTrainer(Trainer[Round]):
         return self.planner.timetable.round_after(self.step).stop
 
     def draw_batch(self) -> Round:
-        questions = Questions(self._losses, self._download_sizes, self._upload_size)
+        questions = Questions(self._losses, self.downlink.bytes_for, self._state_sizes, self._upload_size)
         return self.planner.plan(self.tally.round, self.step, questions)
 
     def direction(self, batch: Round) -> Gradient:
@@ -114,7 +115,7 @@ class ClientTrainer(Trainer[Round]):
         done, config, totals, spread = self._pending
         self.downlink.delivered(done.contacted)
         if self.states:
-            self.states.downlink.delivered(done.contacted)
+            self.states.downlink.delivered(done.selected)
             if done.tasks:
                 self.states.publish([self.seed, seeds.STATE_DOWN, config.round])
         weights = config.start
@@ -135,7 +136,7 @@ class ClientTrainer(Trainer[Round]):
             before.bytes_up + done.bytes_polled + totals.bytes,
             before.bytes_down + done.bytes_down,
             before.seconds + done.seconds,
-            done.selected,
+            len(done.selected),
             len(done.tasks),
             spread.drift() if done.tasks and not self.by_class else None,
         )
@@ -200,8 +201,8 @@ class ClientTrainer(Trainer[Round]):
             of_states = self.states.send(clients, results.state_changes, [self.seed, seeds.STATE_UP, number])
         return Upload(clients, np.array(results.classes or [], LABEL), messages, results.buffers, of_states)
 
-    def _download_sizes(self, clients: np.ndarray) -> np.ndarray:
-        return self.downlink.bytes_for(clients) + (self.states.downlink.bytes_for(clients) if self.states else 0)
+    def _state_sizes(self, clients: np.ndarray) -> np.ndarray:
+        return self.states.downlink.bytes_for(clients) if self.states else np.zeros_like(clients)
 
     def _upload_size(self, task: Task) -> int:
         if not self.by_class:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 class Flat:
     def __init__(self, tensors: Sequence[Tensor], like: Tensor) -> None:
         self.tensors, self.empty = tensors, like.new_zeros(0)
+        self.size = sum(tensor.numel() for tensor in tensors)
 
     @torch.no_grad()
     def read(self) -> Tensor:
@@ -18,6 +19,13 @@ class Flat:
     def write(self, vector: Tensor) -> None:
         for tensor, part in zip(self.tensors, self.parts(vector), strict=True):
             tensor.copy_(part)
+
+    def stacked(self, vector: Tensor, copies: int) -> list[Tensor]:
+        """For each tensor, so many copies of its part. Each lies in memory as the tensor does, one after the other."""
+        return [
+            one.new_empty_strided((copies, *one.shape), (one.numel(), *one.stride())).copy_(part)
+            for one, part in zip(self.tensors, self.parts(vector), strict=True)
+        ]
 
     def parts(self, vector: Tensor) -> list[Tensor]:
         """Of the last dimension."""

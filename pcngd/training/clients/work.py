@@ -1,12 +1,10 @@
 """What a round asks of the clients, and what they come back with."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
-from pcngd.algorithms.federated import Clients, Federated
 from pcngd.training.clients.states import ClientStates
 
 
@@ -25,19 +23,6 @@ class RoundConfig:
     rates: list[float]
     iterate_weights: list[float] | None  # with --average-iterates
     states: ClientStates | None = None
-
-    def clients(self, weights: Tensor, tasks: Sequence[Task]) -> Clients:
-        """As an algorithm sees those whose flat weights these are."""
-        if self.states is None:
-            return Clients(weights, self.start)
-        return Clients(weights, self.start, self.states.of([task.client for task in tasks]), self.states.published)
-
-    def state_changes(self, algorithm: Federated, clients: Clients, tasks: Sequence[Task]) -> Tensor | None:
-        if self.states is None:
-            return None
-        totals = self.start.new_tensor([sum(self.rates[: len(task.rows)]) for task in tasks])
-        # A schedule can reach a rate of 0, and steps that moved nothing tell nothing.
-        return algorithm.state_change(clients, totals[:, None]).masked_fill_(totals[:, None] == 0, 0)
 
 
 @dataclass(frozen=True)
