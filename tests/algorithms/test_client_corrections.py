@@ -77,3 +77,13 @@ def test_scaffold_is_refused_where_its_states_cannot_fit_or_noise_would_not_cove
     bricks(data, algorithm="SCAFFOLD", clients=50, participation=0.02, rounds=3)
     with pytest.raises(BadInput, match="each of up to 50 clients"):
         bricks(data, algorithm="SCAFFOLD", clients=50)
+
+
+def test_a_candidate_that_is_not_chosen_is_sent_the_model_and_not_scaffolds_mean(data):
+    made = bricks(data, algorithm="SCAFFOLD", clients=10, participation=0.2, selection="loss", candidates=5)
+    one_round(made)
+    assert made._trainer.tally.bytes_down == (5 + 2) * flat(made.model).nbytes
+
+
+def test_a_pull_beyond_all_range_ends_the_run_as_diverged(tmp_path, data):
+    runs.run(tmp_path, status=1, algorithm="FedProx", prox_mu=1e300, local_steps=4, rounds=2, **data)

@@ -27,6 +27,8 @@ CASES = [
     {"algorithm": "FedProx", "prox_mu": 0.5, "participation": 0.6, "compress": "topk:0.2", "failure_rate": 0.3},
     {"algorithm": "SCAFFOLD", "participation": 0.6, "compress": "quantize:3", "compress_down": "randk:0.3"},
     {"algorithm": "SCAFFOLD", "selection": "size", "participation": 0.6, "failure_rate": 0.3, "engine": "loop"},
+    {"algorithm": "FedProx", "Architecture": "CNN", "selection": "loss", "participation": 0.6},
+    {"algorithm": "SCAFFOLD", "Architecture": "MLP:9", "DP": 0.2, "selection": "loss", "participation": 0.4},
 ]
 
 
@@ -80,13 +82,14 @@ def test_a_process_keeps_only_its_own_clients_inputs_and_processes_with_other_da
     assert done.stdout.count("process 1 has other data") == 2 and not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("fate", ["killed", "frozen"])
-def test_a_lost_process_ends_the_run_with_one_message_and_the_run_resumes(tmp_path, fate):
+@pytest.mark.parametrize(("fate", "algorithm"), [("killed", "SCAFFOLD"), ("frozen", "FedAvg")])
+def test_a_lost_process_ends_the_run_with_one_message_and_the_run_resumes(tmp_path, fate, algorithm):
     """Without a launcher that would stop the survivor, as on two machines."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
-    settings = SMALL | CASES[0] | {"precision": "fp64", "patience": 12 if fate == "frozen" else 600}
+    settings = SMALL | CASES[0] | {"algorithm": algorithm, "precision": "fp64"}
+    settings |= {"patience": 12 if fate == "frozen" else 600}
     command = runs.command(tmp_path / "two", rounds=10**6, **settings)
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     first, second = (subprocess.Popen(command, env=os.environ | place | {"RANK": rank}, **pipes) for rank in "01")
