@@ -10,6 +10,7 @@ from typing import Any
 import MainBlock
 from pcngd.cli import search
 from pcngd.config import checks
+from pcngd.config.network import AUTO
 from pcngd.errors import BadInput
 from pcngd.runner.command_line import read_command_line
 from pcngd.runner.naming import run_path, setting_path
@@ -60,6 +61,12 @@ class Run:
     def at(self, rate: float, replica: int) -> "Run":
         return replace(self, variables=self.variables | {"LR": f"{rate:g}", "SampleIndex": str(replica)})
 
+    def with_options(self, *more: str) -> "Run":
+        return replace(self, options=(*self.options, *more))
+
+    def has_validation_data(self) -> bool:
+        return self.settings().data.valid_from != "none"
+
     def settings(self) -> Settings:
         params = read_command_line(self.words(), MainBlock.DEFAULTS)
 
@@ -72,8 +79,6 @@ class Run:
         settings = self.settings()
         if self.first_guess is None:
             return run_path(settings).relative_to(settings.run.FolderName).as_posix()
-        if settings.data.valid_from == "none":
-            raise BadInput("LR=auto chooses on validation data; give a rate, or use --valid-from train.")
         at_auto = setting_path(replace(settings, training=settings.training.replaced(LR="auto")))
         return (at_auto / f"Sample{self.replica}").as_posix()
 
@@ -94,7 +99,7 @@ def runs_of(listed: Sequence[str], vary: str, options: Sequence[str], seed: int 
             run = Run(variables, varied, tuple(options), seed)
             sets_measurements = any(word.startswith(("--measure", "--even-")) for word in (*given, *varied))
             if variables["LR"].lower().startswith("auto") and not sets_measurements:
-                run = replace(run, options=(*options, "--even-measurements", EVEN_MEASUREMENTS))
+                run = run.with_options("--even-measurements", EVEN_MEASUREMENTS)
             yield run
 
 
@@ -105,6 +110,12 @@ def with_usual_imbalance(run: Run) -> Run:
     whole = replace(run, variables=run.variables | {"Imbalance": "none"})
     is_published = whole.settings().data.reader.is_published
     return replace(run, variables=run.variables | {"Imbalance": USUAL_IMBALANCE}) if is_published else whole
+
+
+def with_named_architecture(run: Run) -> Run:
+    if run.variables["Architecture"] != AUTO:
+        return run
+    return replace(run, variables=run.variables | {"Architecture": run.settings().network.Architecture})
 
 
 def stored_seed(path: Path) -> int | None:
