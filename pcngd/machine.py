@@ -76,6 +76,19 @@ class Machine:
         distributed.gather_object(part, parts or None, dst=0)
         return parts
 
+    def share(self, work: Callable[[], T]) -> list[T]:
+        """Runs `work` in every process, and gives all the results, or the first refusal, to all."""
+        outcome: tuple[Any, str | None]
+        try:
+            outcome = work(), None
+        except BadInput as error:
+            outcome = None, str(error)
+        gathered = self.gather(outcome)
+        results, refusals = zip(*self.broadcast(lambda: gathered), strict=True)
+        if refusal := next(filter(None, refusals), None):
+            raise BadInput(refusal)
+        return list(results)
+
     def broadcast(self, work: Callable[[], T]) -> T:
         """Runs `work` in the first process alone, and gives its result, or its refusal, to all."""
         if self.processes == 1:

@@ -23,6 +23,7 @@ READERS = {
     "Arrays": Reader("pcngd.data.arrays:read", has_domains=None),
     "ImageFolder": Reader("pcngd.data.images:read", has_image_files=True),
     "Table": Reader("pcngd.data.table:read", architecture="MultiPerceptron"),
+    "ClientFolder": Reader("pcngd.data.clients:read", has_image_files=True, architecture="MultiPerceptron"),
     "ColoredMNIST": Reader("pcngd.data.colored_mnist:read", has_domains=True),
     "PACS": Reader("pcngd.data.images.by_domain:read_pacs", has_domains=True, has_image_files=True),
     "DomainFolder": Reader("pcngd.data.images.by_domain:read", has_domains=True, has_image_files=True),

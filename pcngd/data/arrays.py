@@ -29,18 +29,8 @@ def read(options: DataOptions) -> Source:
 
 def source_from(arrays: dict[str, np.ndarray], path: Path | str, classes: str | None = None) -> Source:
     """`path` says where they came from. With `classes`, that option alone decides which labels count."""
-    splits = [split for split in ("train", "test", "valid") if f"x_{split}" in arrays]
-    inputs = {split: _inputs(arrays[f"x_{split}"], f"x_{split} in {path}") for split in splits}
-    labels = {split: _labels(arrays[f"y_{split}"], f"y_{split} in {path}") for split in splits}
-    for split in splits:
-        x, y = inputs[split], labels[split]
-        if len(x) != len(y):
-            raise BadInput(f"{path} has {len(x)} rows in x_{split} and {len(y)} in y_{split}; give one label for each.")
-        if x.shape[1:] != inputs["train"].shape[1:] or (x.dtype.kind == "f") != (inputs["train"].dtype.kind == "f"):
-            kinds = [f"{part.dtype} of shape {part.shape[1:]}" for part in (x, inputs["train"])]
-            raise BadInput(f"examples in x_{split} are {kinds[0]}, and in x_train {kinds[1]}; save them alike.")
-        if y.dtype.kind != labels["train"].dtype.kind:
-            raise BadInput(f"one of y_train and y_{split} in {path} holds text and the other numbers; save them alike.")
+    inputs, labels = _checked(arrays, path)
+    splits = list(inputs)
     if _channels_come_last(inputs["train"]):
         notice(f"x_train has shape {inputs['train'].shape}: read as images with their channels last.")
         inputs = {split: np.moveaxis(x, -1, 1) for split, x in inputs.items()}
@@ -59,9 +49,47 @@ def source_from(arrays: dict[str, np.ndarray], path: Path | str, classes: str | 
     return _with_domains(source, examples, arrays, path) if has_domains else source
 
 
+def read_splits(path: Path) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], int]:
+    """A client's inputs and labels by split, and how many lack a label. Plain `x` and `y` are for training."""
+    arrays = {{"x": "x_train", "y": "y_train"}.get(key, key): array for key, array in _load(path).items()}
+    arrays = {key: array for key, array in arrays.items() if array.size or key.endswith("train")}
+    splits = ["train", *(split for split in ("valid", "test") if {f"x_{split}", f"y_{split}"} & set(arrays))]
+    if missing := [key for split in splits for key in (f"x_{split}", f"y_{split}") if key not in arrays]:
+        raise BadInput(f"{path} lacks {missing[0]} (it holds {', '.join(arrays) or 'nothing'}); {HOW}.")
+    inputs, labels = _checked(arrays, path)
+    if len({x.dtype for x in inputs.values()}) > 1:
+        raise BadInput(f"the splits of {path} hold different types of numbers; save them alike.")
+    inputs = {split: np.moveaxis(x, -1, 1) if _channels_come_last(x) else x for split, x in inputs.items()}
+    kept = {split: _has_label(y) for split, y in labels.items()}
+    found = {split: (inputs[split][rows], labels[split][rows]) for split, rows in kept.items()}
+    return found, sum(int((~rows).sum()) for rows in kept.values())
+
+
+def _checked(arrays: dict[str, np.ndarray], path: Path | str) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The inputs and the labels, by split."""
+    splits = [split for split in ("train", "test", "valid") if f"x_{split}" in arrays]
+    inputs = {split: _inputs(arrays[f"x_{split}"], f"x_{split} in {path}") for split in splits}
+    labels = {split: _labels(arrays[f"y_{split}"], f"y_{split} in {path}") for split in splits}
+    for split in splits:
+        x, y = inputs[split], labels[split]
+        if len(x) != len(y):
+            raise BadInput(f"{path} has {len(x)} rows in x_{split} and {len(y)} in y_{split}; give one label for each.")
+        if x.shape[1:] != inputs["train"].shape[1:] or (x.dtype.kind == "f") != (inputs["train"].dtype.kind == "f"):
+            kinds = [f"{part.dtype} of shape {part.shape[1:]}" for part in (x, inputs["train"])]
+            raise BadInput(f"examples in x_{split} are {kinds[0]}, and in x_train {kinds[1]}; save them alike.")
+        if y.dtype.kind != labels["train"].dtype.kind:
+            raise BadInput(f"one of y_train and y_{split} in {path} holds text and the other numbers; save them alike.")
+    return inputs, labels
+
+
+def _has_label(y: np.ndarray) -> np.ndarray:
+    """Among text, numpy and pandas write a missing label as nan or <NA>."""
+    return ~np.isin(y, ["nan", "<NA>", str(NO_CLASS)] if y.dtype.kind == "U" else [NO_CLASS])
+
+
 def _labelled(y: np.ndarray, what: str) -> np.ndarray:
-    """The rows that have a class. Among text, numpy and pandas write a missing label as nan or <NA>."""
-    rows = np.flatnonzero(~np.isin(y, ["nan", "<NA>", str(NO_CLASS)] if y.dtype.kind == "U" else [NO_CLASS]))
+    """The rows that have a class."""
+    rows = np.flatnonzero(_has_label(y))
     if not len(rows):
         raise BadInput(f"every label of {what} is NaN or {NO_CLASS}, which is no class; give the real labels.")
     if len(rows) < len(y):

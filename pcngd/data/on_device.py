@@ -81,7 +81,7 @@ class Split:
         """This process's part of the rows."""
         if self.held is None:
             return even_chunks(share_of(len(self), machine.rank, machine.processes), most)
-        return torch.from_numpy(self.held).to(self.targets.device).split(most)
+        return torch.from_numpy(self.held).to(self.targets.device).split(most) if len(self.held) else []
 
     def classes_among(self, rows: np.ndarray) -> list[int]:
         classes: list[int] = np.unique(self.examples.labels[rows]).tolist()

@@ -32,7 +32,7 @@ def _resizes(run: Mapping[str, Any]) -> bool:
 
 
 of_data = partial(option, named_in=DATA)
-TABLES = Only("the Dataset Table", lambda run: run["reader"] is READERS["Table"])
+TABLES = Only("the Dataset Table", lambda run: run["reader"] in (READERS["Table"], READERS["ClientFolder"]))
 of_tables = partial(of_data, only=TABLES)
 of_colours = partial(of_data, only=Only("the Dataset ColoredMNIST", lambda run: run["Dataset"] == "ColoredMNIST"))
 
@@ -103,6 +103,7 @@ class DataOptions(Options):
     definition: Any = None  # Dataset's entry in the registry
     results = "Results"  # a report's figures are no data
     client_column: str | None = None
+    machine: Any = None  # of a run on clients, whose processes may each read their own
     domains_wanted_by: str | None = None  # as the user spelled it
 
     @property

@@ -32,6 +32,7 @@ class Data:
     fingerprint: str
     group_names: list[str] = field(default_factory=list)
     domains: dict[str, list[int]] = field(default_factory=dict)  # each split's, as listed; empty without domains
+    holders: np.ndarray | None = None  # where the groups are clients with files of their own: the process of each
 
 
 def prepare(options: DataOptions, standardise: bool = True) -> Data:
@@ -63,11 +64,12 @@ def prepare(options: DataOptions, standardise: bool = True) -> Data:
         splits = {name: replace(examples, inputs=encoded) for name, examples in splits.items()}
     train = splits["train"]
     if standardise and train.inputs.dtype.kind != "f":
-        preprocessing = source.statistics or _statistics(train)
+        preprocessing = source.statistics or (source.holders.statistics if source.holders else _statistics)(train)
     names, counts = list(classes), np.bincount(train.labels).tolist()
-    fingerprint = _fingerprint(names, splits)
+    fingerprint = (source.holders.fingerprint if source.holders else _fingerprint)(names, splits)
     shape = train.inputs.shape[1:]
-    return Data(names, counts, shape, splits, preprocessing, fingerprint, source.group_names, source.domains)
+    ranks = source.holders.ranks if source.holders else None
+    return Data(names, counts, shape, splits, preprocessing, fingerprint, source.group_names, source.domains, ranks)
 
 
 def _training_examples(source: Source, members: list[list[int]], options: DataOptions) -> Examples:

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pcngd.data.options import DataOptions
 
+if TYPE_CHECKING:
+    from pcngd.data.clients.holders import Holders
+
 UNKNOWN = -1  # among `Examples.groups`
+ELSEWHERE = 2**62  # among `Examples.rows`: another process holds the input, and taking it is an error
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ class Examples:
         groups = None if self.groups is None else self.groups[places]
         return replace(self, rows=self.rows[places], labels=self.labels[places], groups=groups)
 
+    def here(self) -> np.ndarray:
+        """The places of those whose inputs this process holds."""
+        return np.flatnonzero(self.rows != ELSEWHERE)
+
     def by_class(self, classes: int) -> list[np.ndarray]:
         """The places of each class's examples."""
         ends = np.bincount(self.labels, minlength=classes).cumsum()
@@ -69,6 +77,7 @@ class Source:
     group_names: list[str] = field(default_factory=list)  # of the numbers in `Examples.groups`
     domains: dict[str, list[int]] = field(default_factory=dict)  # once split by domain: each split's, as listed
     statistics: dict[str, list[float]] | None = None  # a mean and a std to use in place of the training set's
+    holders: "Holders | None" = None  # where the groups are clients with files of their own
 
     @classmethod
     def of_parts(cls, names: list[str], examples: Examples, sizes: dict[str, int], fit: Fit | None = None) -> "Source":

@@ -162,8 +162,10 @@ def with_features(data: Data, backbone: Any, machine: Machine) -> Data:
     """Runs a frozen backbone once, in place of at every step and every measurement."""
     splits = {}
     for name, examples in data.splits.items():
-        features = _features(examples, backbone, data.preprocessing, machine)
-        splits[name] = replace(Examples.of(features, examples.labels, examples.groups), are_features=True)
+        here, rows = examples.here(), examples.rows.copy()
+        rows[here] = np.arange(len(here))
+        features = _features(examples.pick(here), backbone, data.preprocessing, machine)
+        splits[name] = replace(examples, inputs=features, rows=rows, are_features=True)
     return replace(data, splits=splits)
 
 

@@ -11,7 +11,7 @@ from pcngd import seeds
 from pcngd.config import checks
 from pcngd.data.prepare import Data, prepare
 from pcngd.errors import BadInput, notice
-from pcngd.machine import Machine
+from pcngd.machine import Machine, explain_lost_process
 from pcngd.networks import heads, pretrained
 from pcngd.runner import provenance
 from pcngd.runner.settings import Settings
@@ -39,7 +39,9 @@ def assemble(settings: Settings, build: Build, machine: Machine, folder: Path) -
     network, seed, name = settings.network, settings.run.seed, settings.network.Architecture
     assert seed is not None
     is_pretrained = checks.is_pretrained(name)
-    data = pretrained.prepare_for_backbone(settings.data, name) if is_pretrained else prepare(settings.data)
+    options = settings.data.replaced(machine=machine if settings.algorithm.kind == "clients" else None)
+    with explain_lost_process(settings.machine.process_timeout):
+        data = pretrained.prepare_for_backbone(options, name) if is_pretrained else prepare(options)
     model, digests = new_network(build, settings.values(), data.shape, len(data.names), seed)
     _notice_missing_layers(model, settings)
     if network.init_from:

@@ -56,8 +56,8 @@ class Trainer(ABC, Generic[Drawn]):
     state_is_spread = False  # True: every process must call `state`
     optimiser: Optimiser
 
-    def __init__(self, job: Job, held: np.ndarray | None = None) -> None:
-        """`held` names the training examples of this process, where it does not have them all."""
+    def __init__(self, job: Job, held: Mapping[str, np.ndarray] | None = None) -> None:
+        """`held` names this process's examples of those splits that it does not have whole."""
         model, data, machine, options = job.model, job.data, job.machine, job.options
         if options.augment != "none" and len(data.shape) != 3:
             raise BadInput(f"--augment crops and flips images, and these inputs have shape {data.shape}; leave it out.")
@@ -69,7 +69,7 @@ class Trainer(ABC, Generic[Drawn]):
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         decoder = Decoder(data.shape, data.preprocessing, machine.device, machine.dtype, channels_last)
         self.splits = {
-            name: Split(examples, len(data.names), decoder, held if name == "train" else None)
+            name: Split(examples, len(data.names), decoder, (held or {}).get(name))
             for name, examples in data.splits.items()
         }
         self.parameters = trainable(model)

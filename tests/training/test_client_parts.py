@@ -227,7 +227,7 @@ def test_noise_sampling_and_epsilon_are_what_the_accountant_assumes(data):
     made, peer, counts = bricks(data, algorithm="FedAvg", **options), RDPAccountant(), []
     for _ in range(120):
         before = flat(made.model)
-        counts.append(one_round(made).selected)
+        counts.append(len(one_round(made).selected))
         assert (flat(made.model) - before).std() == pytest.approx(30 * 1e-3 / 2, rel=0.08)
         peer.step(noise_multiplier=30, sample_rate=0.1)
     assert min(counts) == 0 and (np.mean(counts), np.var(counts)) == pytest.approx((2, 1.8), rel=0.25)

@@ -22,6 +22,7 @@ partition = checks.with_number(
 )
 codec = checks.with_number({"topk": (0.01, fraction), "randk": (0.1, fraction), "quantize": (8, integer(2, 16))})
 WORKS_ALONE = Only("algorithms whose clients take several steps, as LocalSGD", lambda run: run["clients_work_alone"])
+NOISY = Only("a run with --noise", lambda run: run["noise"])
 
 
 def step_list(value: Any, name: str) -> str:
@@ -32,7 +33,11 @@ def step_list(value: Any, name: str) -> str:
 class ClientOptions(Options):
     clients: int | None = option(None, f"their number; default: {DEFAULT_CLIENTS}", integer(1), named_in=DATA)
     partition: str = option(
-        "iid", "iid, shards:N, dirichlet:ALPHA, unequal:SIGMA or column:NAME", partition, named_in=DATA
+        "iid",
+        "iid, shards:N, dirichlet:ALPHA, unequal:SIGMA or column:NAME",
+        partition,
+        named_in=DATA,
+        only=Only("data that are not yet split over clients", lambda run: run["Dataset"] != "ClientFolder"),
     )
 
     rounds: int | None = option(None, "the budget in rounds, which wins over --epochs", integer(0), named_in=None)
@@ -79,7 +84,10 @@ class ClientOptions(Options):
         1e-5,
         "the δ at which ε is reported",
         number(lambda value: 0 < value < 1, "between 0 and 1"),
-        only=Only("a run with --noise", lambda run: run["noise"]),
+        only=NOISY,
+    )
+    secret_noise: bool = option(
+        False, "draw the noise and the clients from the system's randomness, so that no run repeats", only=NOISY
     )
 
     def client_column(self) -> str | None:

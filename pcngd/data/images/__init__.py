@@ -22,7 +22,7 @@ def read(options: DataOptions) -> Source:
     if not root.is_dir():
         raise BadInput(f"there is no folder {root}; {HOW}.")
     skipped: list[Path] = []
-    folders, results = _split_folders(root, skipped), Path(options.results)
+    folders, results = split_folders(root, skipped), Path(options.results)
     splits = {split: labelled_images(folder, results, skipped, HOW) for split, folder in folders.items()}
     return source_of(root, splits, skipped, options)
 
@@ -42,7 +42,7 @@ def source_of(
     return Source.of_parts(names, Examples.of(pixels, labels), {split: len(pairs) for split, pairs in splits.items()})
 
 
-def _split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
+def split_folders(root: Path, skipped: list[Path]) -> dict[str, Path]:
     entries = visible(root)
     folders = named_splits([(path.name, path) for path in entries if path.is_dir()])
     # Beside `car` and `plane`, a folder `train` that holds images is a class.

@@ -55,7 +55,7 @@ def partition(data: Data, options: ClientOptions, data_seed: int) -> list[np.nda
     train = data.splits["train"]
     kind, _, value = options.partition.partition(":")
     clients = len(client_names(data, options))
-    if kind == "column":
+    if are_in_the_data(data, options):
         assert train.groups is not None
         owners = train.groups
     else:
@@ -64,12 +64,17 @@ def partition(data: Data, options: ClientOptions, data_seed: int) -> list[np.nda
     return np.split(np.argsort(owners, kind="stable"), np.bincount(owners, minlength=clients).cumsum()[:-1])
 
 
+def are_in_the_data(data: Data, options: ClientOptions) -> bool:
+    """Whether the data say whose each example is, in every split."""
+    return data.holders is not None or options.client_column() is not None
+
+
 def client_names(data: Data, options: ClientOptions) -> list[str]:
-    if options.partition.startswith("column"):
+    if are_in_the_data(data, options):
         if options.clients not in (None, len(data.group_names)):
+            maker = f"--partition {options.partition}" if data.holders is None else "the folder"
             raise BadInput(
-                f"--partition {options.partition} makes {len(data.group_names):,} clients, one for each value, "
-                f"not {options.clients:,}; leave out --clients."
+                f"{maker} makes {len(data.group_names):,} clients, not {options.clients:,}; leave out --clients."
             )
         return data.group_names
     clients = options.clients or DEFAULT_CLIENTS

@@ -18,11 +18,15 @@ class Population:
         self.counts = np.zeros((len(self.sizes), len(data.names)), int)
         np.add.at(self.counts, (self.owners, data.splits["train"].labels), 1)
         holding = np.count_nonzero(self.sizes)
-        if holding < machine.processes:
-            raise BadInput(f"only {holding} clients hold examples; start at most that many processes.")
+        ranks = ((self.sizes > 0).cumsum() - 1) % machine.processes if data.holders is None else data.holders
+        if idle := set(range(machine.processes)) - set(ranks[self.sizes > 0].tolist()):
+            raise BadInput(f"{holding} clients hold examples, and none is in process {min(idle)}; start fewer.")
         if holding < len(self.sizes):
             notice(f"{len(self.sizes) - holding:,} of the {len(self.sizes):,} clients hold no example, and sit out.")
-        self.is_here = (self.sizes > 0) & (((self.sizes > 0).cumsum() - 1) % machine.processes == machine.rank)
+        self.is_here = (self.sizes > 0) & (ranks == machine.rank)
 
-    def rows_here(self) -> np.ndarray:
-        return np.flatnonzero(self.is_here[self.owners])
+    def rows_here(self, data: Data) -> dict[str, np.ndarray]:
+        """By split. Clients with files of their own also keep their validation and test examples."""
+        if data.holders is None:
+            return {"train": np.flatnonzero(self.is_here[self.owners])}
+        return {name: examples.here() for name, examples in data.splits.items()}

@@ -1,7 +1,9 @@
 """Differential privacy for whole clients (McMahan et al., 2018), and what an update reveals without it."""
 
+import os
 import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +28,14 @@ class Accountant:
         with warnings.catch_warnings(action="ignore"):  # that the best order is an end of the list: ε still holds
             epsilon, _ = self.spent(orders=ORDERS, rdp=rounds * self.each_round, delta=self.delta)
         return max(0.0, float(epsilon)) if rounds else 0.0
+
+
+def gaussian_noise(like: Tensor, seed: int | None) -> Tensor:
+    """Without a seed, from the system's cryptographic source: torch's generator has only 2³² seeds to try."""
+    if seed is not None:
+        return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed), dtype=like.dtype).to(like.device)
+    uniform = ((np.frombuffer(os.urandom(8 * like.numel()), np.uint64) >> 12) + 0.5) / 2**52
+    return torch.special.ndtri(torch.from_numpy(uniform)).view(like.shape).to(like)  # type: ignore[no-any-return]
 
 
 def clipped(vectors: Tensor, senders: Tensor, most: float) -> Tensor:

@@ -50,7 +50,7 @@ class Planner:
         algorithm: Federated = job.algorithms["algorithm"]
         self.rule: Rule = job.algorithms["local_rule"]
         self.options: ClientOptions = job.family
-        self.sizes, self.seed = clients.sizes, job.seed
+        self.sizes = clients.sizes
         self.batches = ClientBatches(clients.shares, clients.counts, self.rule.batches, job.options.BS, job.seed)
         self.selection = Selection(self.sizes, self.options)
         self.devices = Devices(len(self.sizes), self.options, job.seed)
@@ -59,8 +59,8 @@ class Planner:
         steps_per_epoch = float(self.sizes.sum() / self._examples_in_a_step(epochs))
         self.timetable = Timetable(self.options, job.options, epochs, steps_per_epoch)
 
-    def plan(self, number: int, step: int, ask: Questions) -> Round:
-        rng, steps = np.random.default_rng([self.seed, seeds.SELECTION, number]), self.timetable.round_after(step)
+    def plan(self, seed: int, number: int, step: int, ask: Questions) -> Round:
+        rng, steps = np.random.default_rng([seed, seeds.SELECTION, number]), self.timetable.round_after(step)
         deadline = self.options.deadline or np.inf
 
         def poll_seconds(asked: np.ndarray) -> np.ndarray:

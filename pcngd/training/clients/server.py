@@ -29,10 +29,6 @@ class Totals:
         self.buffers += factors[: len(upload.buffers)] @ upload.buffers.to(vectors.device)
         self.bytes += upload.size
 
-    def add_noise(self, deviation: float, seed: int) -> None:
-        noise = torch.randn(self.vectors.shape, generator=torch.Generator().manual_seed(seed), dtype=self.vectors.dtype)
-        self.vectors.add_(noise.to(self.vectors.device), alpha=deviation)
-
 
 class Downlink:
     """With a codec, the server sends the change of the weights, and itself keeps to what was decoded.

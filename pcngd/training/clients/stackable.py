@@ -26,7 +26,7 @@ class Chain:
 
     trunk: list[nn.Module]  # on maps; empty in a perceptron
     head: list[nn.Module]  # on rows
-    dropouts: list[tuple[nn.Module, int]]  # those of the head, with their widths
+    dropouts: list[tuple[nn.Dropout, int]]  # those of the head, with their widths
     most_clients: int  # in a stack
 
 

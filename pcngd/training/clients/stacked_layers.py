@@ -28,8 +28,8 @@ class Trunk:
             for layer in layers:
                 if isinstance(layer, nn.Conv2d):
                     own = [next(stacks).flatten(0, 1).detach().requires_grad_() for _ in layer.parameters()]
-                    shape = {"stride": layer.stride, "padding": layer.padding, "dilation": layer.dilation}
-                    maps = F.conv2d(maps, *own, groups=self.clients * layer.groups, **shape)  # type: ignore[arg-type]
+                    bias, groups = None if layer.bias is None else own[1], self.clients * layer.groups
+                    maps = F.conv2d(maps, own[0], bias, layer.stride, layer.padding, layer.dilation, groups)
                     self.weights += own
                 else:
                     maps = layer(maps)

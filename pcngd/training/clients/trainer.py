@@ -1,5 +1,6 @@
 """A round of clients as one turn of the loop: its batch is the selected clients, its direction their average."""
 
+import secrets
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -21,8 +22,9 @@ from pcngd.training.clients.compression import Channel
 from pcngd.training.clients.iterates import IterateAverage
 from pcngd.training.clients.messages import LABEL, Upload, encoded, to_server
 from pcngd.training.clients.observers import Spread, client_measures
+from pcngd.training.clients.partition import are_in_the_data
 from pcngd.training.clients.population import Population
-from pcngd.training.clients.privacy import Accountant
+from pcngd.training.clients.privacy import Accountant, gaussian_noise
 from pcngd.training.clients.rounds import Planner, Questions, Round
 from pcngd.training.clients.sequential import Sequential
 from pcngd.training.clients.server import Downlink, Totals
@@ -57,7 +59,7 @@ class ClientTrainer(Trainer[Round]):
         self.algorithm: Federated = deepcopy(job.algorithms["algorithm"])
         rule, family, machine = job.algorithms["local_rule"], self.family, job.machine
         self.clients = Population(job.data, family, job.data_seed, machine)
-        super().__init__(job, self.clients.rows_here() if machine.processes > 1 else None)
+        super().__init__(job, self.clients.rows_here(job.data) if machine.processes > 1 else None)
         for split in self.splits.values():
             split.release_source()
         self.data = replace(job.data, splits={name: split.examples for name, split in self.splits.items()})
@@ -90,7 +92,9 @@ class ClientTrainer(Trainer[Round]):
 
     def draw_batch(self) -> Round:
         questions = Questions(self._losses, self.downlink.bytes_for, self._state_sizes, self._upload_size)
-        return self.planner.plan(self.tally.round, self.step, questions)
+        # The accountant counts on nobody knowing who was drawn.
+        seed = self.machine.broadcast(lambda: secrets.randbits(128)) if self.family.secret_noise else self.seed
+        return self.planner.plan(seed, self.tally.round, self.step, questions)
 
     def direction(self, batch: Round) -> Gradient:
         """What the algorithm makes of the clients' messages. Only the server has it."""
@@ -106,7 +110,8 @@ class ClientTrainer(Trainer[Round]):
         self.note_finite(spread.squares.isfinite())
         if self.family.noise and self.family.clip:
             deviation = self.family.noise * self.family.clip * self.planner.private_share()
-            totals.add_noise(deviation, seeds.derived_seed(self.seed, seeds.NOISE, config.round))
+            seed = None if self.family.secret_noise else seeds.derived_seed(self.seed, seeds.NOISE, config.round)
+            totals.vectors.add_(gaussian_noise(totals.vectors, seed), alpha=deviation)
         self._pending = (batch, config, totals, spread)
         local_rate = max(config.rates[0], torch.finfo(self.machine.dtype).tiny)
         return Gradient.from_flat(self.algorithm.server_direction(totals.vectors, local_rate), self.parameters)
@@ -154,7 +159,7 @@ class ClientTrainer(Trainer[Round]):
 
     def own_measures(self, correct: dict[str, Tensor]) -> dict[str, Any]:
         tally, clients = self.tally, self.clients
-        test = self.splits["test"].examples if self.family.partition.startswith("column") else None
+        test = self.splits["test"].examples if are_in_the_data(self.data, self.family) else None
         return {
             "round": tally.round,
             **{f"comm/{name}": getattr(tally, name) for name in ("bytes_up", "bytes_down", "seconds")},
