@@ -1,16 +1,18 @@
 """Recovers a client's MNIST digit from the update that it causes, with and without noise."""
 
+import argparse
+from pathlib import Path
+
 import numpy as np
 import torch
 from matplotlib.figure import Figure
 
 from benchmarks.runs import trainer_for
 from benchmarks.tables import markdown
-from experiments.study import SEED, Study
 from pcngd.report.figures.canvas import house_style
 from pcngd.training.clients.privacy import reconstruct
 
-NOISES, EXAMPLES, SHOWN = (0, 0.001, 0.01, 0.1, 1), 50, 8
+NOISES, EXAMPLES, SHOWN, SEED = (0, 0.001, 0.01, 0.1, 1), 50, 8, 2023
 
 
 def attack(data_folder: str, noise: float) -> tuple[np.ndarray, np.ndarray, float | None]:
@@ -29,7 +31,10 @@ def attack(data_folder: str, noise: float) -> tuple[np.ndarray, np.ndarray, floa
 
 
 def main() -> None:
-    options = Study(__doc__).options
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("DataFolder", help="where MNIST is, or gets downloaded to")
+    parser.add_argument("--figures", type=Path, default=Path("docs/figures"), help="default: docs/figures")
+    options = parser.parse_args()
     pictures, lines = {}, []
     for noise in NOISES:
         pictures["example"], found, epsilon = attack(options.DataFolder, noise)

@@ -9,11 +9,14 @@ from torch.nn import functional as F
 
 import CodeBlocks
 import MainBlock
+from pcngd.data.prepare import Data
+from pcngd.data.source import ELSEWHERE, Examples
 from pcngd.errors import BadInput
 from pcngd.gradients.engine import forward
 from pcngd.gradients.gradient import cross_entropy
 from pcngd.gradients.groups import consecutive_groups
-from pcngd.networks.pretrained import Backbone
+from pcngd.machine import Machine
+from pcngd.networks.pretrained import Backbone, with_features
 
 timm = pytest.importorskip("timm", reason="pretrained networks need the optional timm")
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -131,3 +134,15 @@ def test_a_network_that_caches_attention_biases_uses_its_present_ones():
                 parameter.normal_(std=3)
         backbone.network.load_state_dict(expected.state_dict())
         torch.testing.assert_close(backbone(images), expected(images))
+
+
+def test_a_frozen_backbone_takes_only_the_images_that_this_process_holds(hub):
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 3, 32, 32), np.uint8)
+    backbone, machine = Backbone(f"timm:{NAME}", (3, 32, 32), None).eval(), Machine(torch.device("cpu"))
+
+    def features(rows):
+        data = Data(["a"], [3], (3, 32, 32), {"train": Examples(pixels, np.array(rows), np.zeros(3, int))}, {}, "")
+        return with_features(data, backbone, machine).splits["train"]
+
+    some, whole = features([2, ELSEWHERE, 0]), features([0, 1, 2])
+    assert some.rows.tolist() == [0, ELSEWHERE, 1] and np.array_equal(some.inputs, whole.inputs[[2, 0]])

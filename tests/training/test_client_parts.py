@@ -11,6 +11,7 @@ from federated import after, bricks, close, flat, one_round
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from opacus.accountants import RDPAccountant
+from scipy import stats
 
 from pcngd.data.samplers import oversampled, proportional
 from pcngd.training.clients.batches import PADDING, ClientBatches
@@ -233,6 +234,15 @@ def test_noise_sampling_and_epsilon_are_what_the_accountant_assumes(data):
     assert min(counts) == 0 and (np.mean(counts), np.var(counts)) == pytest.approx((2, 1.8), rel=0.25)
     orders = [*RDPAccountant.DEFAULT_ALPHAS, 128, 256, 512]
     assert made._trainer.accountant.epsilon(120) == pytest.approx(peer.get_epsilon(1e-3, alphas=orders))
+
+
+def test_secret_noise_is_gaussian_and_neither_it_nor_the_draw_of_clients_follows_from_the_seed(data):
+    options = {"clients": 60, "participation": 0.5, "clip": 1e-6, "noise": 1e3, "secret_noise": True}
+    first, second = (bricks(data, algorithm="FedAvg", Architecture="MLP:2000", **options) for _ in range(2))
+    start = flat(first.model)
+    assert one_round(first).selected.tolist() != one_round(second).selected.tolist()
+    noises = [(flat(made.model) - start).numpy() / (1e-3 / 30) for made in (first, second)]
+    assert stats.kstest(noises[0], "norm").pvalue > 1e-9 and abs(np.corrcoef(*noises)[0, 1]) < 0.06
 
 
 @pytest.mark.parametrize("privacy", [{}, {"clip": 0.01}, {"clip": 0.01, "noise": 1}])
