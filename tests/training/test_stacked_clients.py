@@ -75,3 +75,15 @@ def test_stacked_clients_end_where_the_plain_loop_does(images, case):
 )
 def test_what_a_stack_cannot_do_or_hold_trains_one_client_at_a_time(images, case):
     assert isinstance(bricks(images, **UNEVEN | case)._trainer.workers, Sequential)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("case", [{"Architecture": "CNN"}, DROPPING, DROPPING | {"algorithm": "FedPCN"}], ids=str)
+def test_on_another_device_a_stack_stays_there_and_equals_the_plain_loop(images, case, device):
+    """Tensors on the meta device have no values, and refuse to mix with the CPU's."""
+    params = images | UNEVEN | case | {"seed": 0, "BS": 5, "local_steps": 2, "precision": "fp64"}
+    trainers = [runs.trainer_on(device, **params, engine=engine) for engine in ("auto", "loop")]
+    for trainer in trainers:
+        trainer.update(trainer.direction(trainer.draw_batch()))
+    stacked, plain = (flat(trainer.model) for trainer in trainers)
+    assert isinstance(trainers[0].workers, Stacked) and (stacked.is_meta or close(stacked, plain, 1e-8))
