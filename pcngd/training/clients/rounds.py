@@ -26,7 +26,7 @@ class Round:
     tasks: list[Task]  # of the clients that answer
     shares: dict[int, float]  # their weights in the average
     contacted: np.ndarray  # all that were sent the model
-    selected: int
+    selected: np.ndarray  # all that were asked to train
     examples: int
     bytes_down: int
     bytes_polled: int
@@ -38,7 +38,8 @@ class Questions:
     """What planning needs to know of the run as it stands."""
 
     losses: Callable[[np.ndarray], np.ndarray]  # of the common model, on some clients
-    bytes_down: Callable[[np.ndarray], np.ndarray]
+    bytes_down: Callable[[np.ndarray], np.ndarray]  # of the model
+    state_bytes_down: Callable[[np.ndarray], np.ndarray]  # of the states' mean, which a mere candidate does not need
     bytes_up: Callable[[Task], int]
 
 
@@ -49,7 +50,7 @@ class Planner:
         algorithm: Federated = job.algorithms["algorithm"]
         self.rule: Rule = job.algorithms["local_rule"]
         self.options: ClientOptions = job.family
-        self.sizes, self.seed = clients.sizes, job.seed
+        self.sizes = clients.sizes
         self.batches = ClientBatches(clients.shares, clients.counts, self.rule.batches, job.options.BS, job.seed)
         self.selection = Selection(self.sizes, self.options)
         self.devices = Devices(len(self.sizes), self.options, job.seed)
@@ -58,8 +59,8 @@ class Planner:
         steps_per_epoch = float(self.sizes.sum() / self._examples_in_a_step(epochs))
         self.timetable = Timetable(self.options, job.options, epochs, steps_per_epoch)
 
-    def plan(self, number: int, step: int, ask: Questions) -> Round:
-        rng, steps = np.random.default_rng([self.seed, seeds.SELECTION, number]), self.timetable.round_after(step)
+    def plan(self, seed: int, number: int, step: int, ask: Questions) -> Round:
+        rng, steps = np.random.default_rng([seed, seeds.SELECTION, number]), self.timetable.round_after(step)
         deadline = self.options.deadline or np.inf
 
         def poll_seconds(asked: np.ndarray) -> np.ndarray:
@@ -68,11 +69,11 @@ class Planner:
         chosen = self.selection.draw(rng, ask.losses, lambda asked: poll_seconds(asked) <= deadline)
         clients, polled = chosen.clients, chosen.polled
         contacted = polled if len(polled) else clients
-        down = ask.bytes_down(contacted)
+        down, state_down = ask.bytes_down(contacted), ask.state_bytes_down(clients)
         polling = poll_seconds(polled)
         tasks = [self._task(client, steps) for client in clients.tolist()]
         examples = np.array([np.count_nonzero(task.rows != PADDING) for task in tasks], int)
-        transferred = np.array([ask.bytes_up(task) for task in tasks]) + (0 if len(polled) else down)
+        transferred = np.array([ask.bytes_up(task) for task in tasks]) + state_down + (0 if len(polled) else down)
         work = examples + np.array(
             [self.rule.whole_set_passes(len(task.rows)) * self.sizes[task.client] for task in tasks]
         )
@@ -82,9 +83,9 @@ class Planner:
             [task for task, answers in zip(tasks, answers.tolist(), strict=True) if answers],
             self._shares(clients[answers]),
             contacted,
-            len(clients),
+            clients,
             int(examples[answers].sum()),
-            int(down.sum()),
+            int(down.sum() + state_down.sum()),
             LOSS_BYTES * int((polling <= deadline).sum()),
             float(min(polling.max(initial=0), deadline) + seconds),
         )

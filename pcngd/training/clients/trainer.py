@@ -1,5 +1,6 @@
 """A round of clients as one turn of the loop: its batch is the selected clients, its direction their average."""
 
+import secrets
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -21,12 +22,14 @@ from pcngd.training.clients.compression import Channel
 from pcngd.training.clients.iterates import IterateAverage
 from pcngd.training.clients.messages import LABEL, Upload, encoded, to_server
 from pcngd.training.clients.observers import Spread, client_measures
+from pcngd.training.clients.partition import are_in_the_data
 from pcngd.training.clients.population import Population
-from pcngd.training.clients.privacy import Accountant
+from pcngd.training.clients.privacy import Accountant, gaussian_noise
 from pcngd.training.clients.rounds import Planner, Questions, Round
 from pcngd.training.clients.sequential import Sequential
 from pcngd.training.clients.server import Downlink, Totals
-from pcngd.training.clients.stacked import Stacked, stackable_layers
+from pcngd.training.clients.stackable import stackable
+from pcngd.training.clients.stacked import Stacked
 from pcngd.training.clients.states import ClientStates
 from pcngd.training.clients.weights import Flat, changing_buffers
 from pcngd.training.clients.work import Results, RoundConfig, Task
@@ -56,7 +59,7 @@ class ClientTrainer(Trainer[Round]):
         self.algorithm: Federated = deepcopy(job.algorithms["algorithm"])
         rule, family, machine = job.algorithms["local_rule"], self.family, job.machine
         self.clients = Population(job.data, family, job.data_seed, machine)
-        super().__init__(job, self.clients.rows_here() if machine.processes > 1 else None)
+        super().__init__(job, self.clients.rows_here(job.data) if machine.processes > 1 else None)
         for split in self.splits.values():
             split.release_source()
         self.data = replace(job.data, splits={name: split.examples for name, split in self.splits.items()})
@@ -74,8 +77,8 @@ class ClientTrainer(Trainer[Round]):
         self.average = IterateAverage(weights, self.options.horizon or 1) if family.average_iterates else None
         self._check(rule)
         self.workers: Stacked | Sequential = Sequential(self, self.algorithm, rule, self.clients)
-        if layers := stackable_layers(self, self.algorithm, rule):
-            self.workers = Stacked(self, self.algorithm, rule, layers)
+        if chain := stackable(self, self.algorithm, rule, family):
+            self.workers = Stacked(self, self.algorithm, rule, chain)
         # The clients' changes already hold the weight decay.
         on_server = self.options if self.by_class else self.options.replaced(weight_decay=0.0)
         self.optimiser = Optimiser(self.parameters, on_server)
@@ -88,8 +91,10 @@ class ClientTrainer(Trainer[Round]):
         return self.planner.timetable.round_after(self.step).stop
 
     def draw_batch(self) -> Round:
-        questions = Questions(self._losses, self._download_sizes, self._upload_size)
-        return self.planner.plan(self.tally.round, self.step, questions)
+        questions = Questions(self._losses, self.downlink.bytes_for, self._state_sizes, self._upload_size)
+        # The accountant counts on nobody knowing who was drawn.
+        seed = self.machine.broadcast(lambda: secrets.randbits(128)) if self.family.secret_noise else self.seed
+        return self.planner.plan(seed, self.tally.round, self.step, questions)
 
     def direction(self, batch: Round) -> Gradient:
         """What the algorithm makes of the clients' messages. Only the server has it."""
@@ -105,7 +110,8 @@ class ClientTrainer(Trainer[Round]):
         self.note_finite(spread.squares.isfinite())
         if self.family.noise and self.family.clip:
             deviation = self.family.noise * self.family.clip * self.planner.private_share()
-            totals.add_noise(deviation, seeds.derived_seed(self.seed, seeds.NOISE, config.round))
+            seed = None if self.family.secret_noise else seeds.derived_seed(self.seed, seeds.NOISE, config.round)
+            totals.vectors.add_(gaussian_noise(totals.vectors, seed), alpha=deviation)
         self._pending = (batch, config, totals, spread)
         local_rate = max(config.rates[0], torch.finfo(self.machine.dtype).tiny)
         return Gradient.from_flat(self.algorithm.server_direction(totals.vectors, local_rate), self.parameters)
@@ -114,7 +120,7 @@ class ClientTrainer(Trainer[Round]):
         done, config, totals, spread = self._pending
         self.downlink.delivered(done.contacted)
         if self.states:
-            self.states.downlink.delivered(done.contacted)
+            self.states.downlink.delivered(done.selected)
             if done.tasks:
                 self.states.publish([self.seed, seeds.STATE_DOWN, config.round])
         weights = config.start
@@ -135,7 +141,7 @@ class ClientTrainer(Trainer[Round]):
             before.bytes_up + done.bytes_polled + totals.bytes,
             before.bytes_down + done.bytes_down,
             before.seconds + done.seconds,
-            done.selected,
+            len(done.selected),
             len(done.tasks),
             spread.drift() if done.tasks and not self.by_class else None,
         )
@@ -153,7 +159,7 @@ class ClientTrainer(Trainer[Round]):
 
     def own_measures(self, correct: dict[str, Tensor]) -> dict[str, Any]:
         tally, clients = self.tally, self.clients
-        test = self.splits["test"].examples if self.family.partition.startswith("column") else None
+        test = self.splits["test"].examples if are_in_the_data(self.data, self.family) else None
         return {
             "round": tally.round,
             **{f"comm/{name}": getattr(tally, name) for name in ("bytes_up", "bytes_down", "seconds")},
@@ -200,8 +206,8 @@ class ClientTrainer(Trainer[Round]):
             of_states = self.states.send(clients, results.state_changes, [self.seed, seeds.STATE_UP, number])
         return Upload(clients, np.array(results.classes or [], LABEL), messages, results.buffers, of_states)
 
-    def _download_sizes(self, clients: np.ndarray) -> np.ndarray:
-        return self.downlink.bytes_for(clients) + (self.states.downlink.bytes_for(clients) if self.states else 0)
+    def _state_sizes(self, clients: np.ndarray) -> np.ndarray:
+        return self.states.downlink.bytes_for(clients) if self.states else np.zeros_like(clients)
 
     def _upload_size(self, task: Task) -> int:
         if not self.by_class:

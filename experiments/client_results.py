@@ -1,0 +1,99 @@
+"""Prints the tables of docs/results-clients.md and draws its figures, from the scores in experiments/scores."""
+
+import argparse
+import math
+from pathlib import Path
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+import pcngd
+from benchmarks.tables import markdown
+from pcngd.report.figures.canvas import house_style
+from pcngd.report.statistics import estimate, paired
+
+SCORES = Path(__file__).parent / "scores"
+EPSILON = 0.005  # how near to its optimum the objective on w8a must come
+RUN = ["LR", "replica", "state"]
+SKEWED = ["method", "prox_mu", "best", *RUN, "chosen_rounds", "chosen_valid_macro_recall", "chosen_macro_recall"]
+SKEWED += ["chosen_worst_recall", "chosen_shifted_macro_recall", "last_bytes_up", "last_bytes_down"]
+FEDAVG = ["method", "partition", "BS", *RUN, "tau_rounds", "tau_bytes", "last_rounds", "last_bytes_up"]
+
+
+def collect(results: Path) -> None:
+    """From the studies that have a report there."""
+    for name, columns in (("skewed_clients", SKEWED), ("fedavg", FEDAVG)):
+        if (path := results / name / "report" / "runs.csv").exists():
+            pd.read_csv(path)[columns].to_csv(SCORES / f"{name}.csv", index=False)
+    if (results / "local_sgd").exists():  # the report has no column for a study's own measure
+        rows = pcngd.load_results(results / "local_sgd", ["objective/gap"]).rename(columns={"SampleIndex": "replica"})
+        rows["steps_to_goal"] = rows["step"].where(rows["objective/gap"] <= EPSILON)
+        runs = rows.groupby(["clients", "local_steps", *RUN])
+        runs.agg(steps_to_goal=("steps_to_goal", "min"), budget=("step", "max")).to_csv(SCORES / "local_sgd.csv")
+
+
+def skewed_clients(figure: Figure) -> str:
+    runs = pd.read_csv(SCORES / "skewed_clients.csv").query("best == 1")
+    runs["method"] = runs["method"].str.replace(", (local steps|participation) [0-9.]+", "", regex=True)
+    plain = runs.query("method == 'FedAvg'").set_index("replica")["chosen_macro_recall"].to_dict()
+    panels, lines = figure.subplots(1, 2, sharey=True), []
+    for method, own in runs.groupby("method", sort=False):
+        first, recalls = own.iloc[0], [100 * own[f"chosen_{key}_recall"] for key in ("macro", "worst", "shifted_macro")]
+        low, high = paired(own.set_index("replica")["chosen_macro_recall"].to_dict(), plain).interval
+        macro, worst, shifted = (f"{one.mean:.1f} ± {one.error:.1f}" for one in map(estimate, recalls))
+        rate = f"{first['LR']:g}" + ("" if math.isnan(first["prox_mu"]) else f", μ {first['prox_mu']:g}")
+        gain = "" if method == "FedAvg" else f"{100 * low:+.1f} to {100 * high:+.1f}"
+        lines.append([str(method), rate, macro, gain, worst, shifted, f"{own['last_bytes_up'].mean() / 1e6:,.0f}"])
+        for axes, values in zip(panels, recalls, strict=False):
+            axes.plot(values, [method] * len(values), "o", color="C0", alpha=0.7)
+    panels[0].invert_yaxis()
+    panels[0].set_xlabel("test macro recall, %")
+    panels[1].set_xlabel("test recall of the worst class, %")
+    return markdown(["rule", "LR", "macro recall", "gain", "worst recall", "shifted", "MB up"], lines)
+
+
+def fedavg() -> str:
+    runs, lines = pd.read_csv(SCORES / "fedavg.csv"), []
+    runs["method"] = runs["method"].str.replace("FedAvg|, participation [0-9.]+", "", regex=True).str.strip(", ")
+    runs["up"] = runs["tau_rounds"] * runs["last_bytes_up"] / runs["last_rounds"]  # every round's upload is the same
+    runs["down"] = runs["tau_bytes"] - runs["up"]
+    for setting, own in runs.groupby(["method", "partition", "BS", "LR"]):
+        rounds = ", ".join(f"{count:.0f}" for count in own["tau_rounds"])
+        traffic = (f"{own[way].fillna(math.inf).median() / 1e6:,.0f}" for way in ("up", "down"))
+        lines.append([*map(str, setting), rounds.replace("nan", f"over {own['last_rounds'].max():.0f}"), *traffic])
+    return markdown(["compression", "partition", "BS", "LR", "rounds, by replica", "MB up", "MB down"], lines)
+
+
+def local_sgd(figure: Figure) -> str:
+    cells = pd.read_csv(SCORES / "local_sgd.csv").fillna(math.inf).groupby(["clients", "local_steps"])
+    steps, rates = (cells[key].median().unstack() for key in ("steps_to_goal", "LR"))
+    axes = figure.add_subplot(xscale="log", yscale="log", xlabel="clients K", ylabel="speed-up in steps")
+    axes.plot(steps.index, steps.index, ":", color="grey", label="linear")
+    alone = steps.loc[1].min()
+    for gap in steps:
+        axes.plot(steps.index, alone / steps[gap].fillna(alone), "o-", label=f"H = {gap}")
+    axes.set_xticks(steps.index, map(str, steps.index))
+    axes.set_yticks(steps.index, map(str, steps.index))
+    axes.minorticks_off()
+    axes.legend()
+    shown = (steps.map("{:,.0f}".format) + (2 * rates).map(" ({:g})".format)).where(steps.notna(), "")
+    return markdown(["K", *(f"H = {gap}" for gap in steps)], ([str(k), *row] for k, row in shown.iterrows()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="?", help="first take the scores from the studies in this folder")
+    parser.add_argument("--figures", type=Path, default=Path("docs/figures"), help="default: docs/figures")
+    given = parser.parse_args()
+    if given.results:
+        collect(given.results)
+    with house_style():
+        for draw, name, size in ((skewed_clients, "skewed-clients", (6.75, 2.8)), (local_sgd, "clients-w8a", (5, 3.3))):
+            figure = Figure(size, layout="constrained")
+            print(draw(figure), end="\n\n")
+            figure.savefig(given.figures / f"{name}.png")
+    print(fedavg())
+
+
+if __name__ == "__main__":
+    main()
