@@ -16,7 +16,7 @@ from pcngd.errors import BadInput, notice
 from pcngd.gradients.gradient import Gradient, gradient_of
 from pcngd.gradients.microbatches import share_of
 from pcngd.gradients.precision import upcast
-from pcngd.training.domain_groups import Regrouped, training_domains
+from pcngd.training.domain_groups import Regrouped, domain_names, training_domains
 from pcngd.training.optimiser import Optimiser
 from pcngd.training.trainer import Job, Trainer
 
@@ -79,7 +79,7 @@ class DomainTrainer(Trainer[DomainBatch]):
         """Returns the parameters of its own modules."""
         machine, head = self.machine, self.anatomy.last_linear
         self.objective.run = DomainRun(
-            logits=lambda inputs: self._of_all_processes(upcast(self.model(self._own_share(inputs))), len(inputs)),
+            logits=lambda inputs: self._of_all_processes(self.model(self._own_share(inputs)), len(inputs)),
             logits_and_features=self._logits_and_features,
             loss=self.method.loss,
             counts=torch.tensor(self.grouped.counts, dtype=machine.dtype).to(machine.device),
@@ -101,9 +101,7 @@ class DomainTrainer(Trainer[DomainBatch]):
         with head.register_forward_pre_hook(lambda _, arguments: received.append(arguments[0])):
             logits = self.model(own)
         features = received[-1].reshape(len(own), -1, head.in_features).mean(1)
-        return self._of_all_processes(upcast(logits), len(inputs)), self._of_all_processes(
-            upcast(features), len(inputs)
-        )
+        return self._of_all_processes(logits, len(inputs)), self._of_all_processes(features, len(inputs))
 
     def _own_share(self, inputs: Tensor) -> Tensor:
         rows = share_of(len(inputs), self.machine.rank, self.machine.processes)
@@ -111,6 +109,7 @@ class DomainTrainer(Trainer[DomainBatch]):
 
     def _of_all_processes(self, own: Tensor, count: int) -> Tensor:
         """The gradient flows back into this process's rows alone."""
+        own = upcast(own)
         if self.machine.processes == 1:
             return own
         rows, whole = share_of(count, self.machine.rank, self.machine.processes), own.new_zeros(count, own.shape[1])
@@ -128,7 +127,14 @@ class DomainTrainer(Trainer[DomainBatch]):
                 f"{objective.name} adapts the inputs of a last linear layer, and {self.network_name} trains none; "
                 f"{fix}."
             )
-        if not self.takes_whole_set:
+        if self.takes_whole_set:
+            for name, count in zip(domain_names(self.data, "train"), self.grouped.counts, strict=True):
+                if count < objective.fewest_in_whole_set:
+                    raise BadInput(
+                        f"domain {name!r} has {count} to train on, and {objective.name} needs "
+                        f"{objective.fewest_in_whole_set} examples from each; leave it out of --train-domains."
+                    )
+        else:
             size, fewest = self.options.BS, max(objective.fewest_examples, ceil(self.machine.processes / domains))
             if size // domains < fewest:
                 raise BadInput(

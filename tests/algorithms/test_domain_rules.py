@@ -15,8 +15,9 @@ from pcngd.training.state import AlgorithmState
 
 SIZES = {"a": 36, "b": 18, "c": 60, "far": 20, "near": 12}
 NUMBERS = {name: number for number, name in enumerate(SIZES)}
-EARLY = {"irm_warmup": 2, "dann_ramp": 4, "dro_rate": 0.5}  # so that a few steps pass through every phase
-RULES = ["ERM", "IRM", "GroupDRO", "Mixup", "DANN"]
+# So that a few steps pass through every phase.
+EARLY = {"irm_warmup": 2, "vrex_warmup": 2, "dann_ramp": 4, "dro_rate": 0.5}
+RULES = [name for name, entry in CodeBlocks.definitions().algorithms().items() if entry.kind == "domains"]
 
 
 @pytest.fixture(scope="module")
@@ -240,6 +241,8 @@ def test_another_rules_option_changes_nothing_and_says_so(data, tmp_path, capsys
     ("params", "message"),
     [
         ({"algorithm": "IRM", "BS": 5}, "use BS=6 or more"),
+        ({"algorithm": "CORAL", "BS": 5}, "use BS=6 or more"),
+        ({"algorithm": "CORAL", "Architecture": "Linear"}, "use a network with a hidden layer"),
         ({"algorithm": "DANN", "Architecture": "Linear"}, "use a network with a hidden layer"),
         ({"algorithm": "ERM", "Dataset": "Digits"}, "ERM needs domains"),
         ({"group_by": "domain", "Dataset": "Digits"}, "--group-by domain needs domains"),
@@ -250,12 +253,18 @@ def test_what_cannot_work_is_refused_before_any_folder_is_made(data, tmp_path, c
     assert message in capsys.readouterr().err and not (tmp_path / "runs").exists()
 
 
+def test_coral_refuses_a_whole_set_in_which_a_domain_has_no_covariance(data, tmp_path):
+    arrays = dict(np.load(data["DataFolder"]))
+    arrays["domain_train"][0] = "d"
+    np.savez(path := tmp_path / "lonely.npz", **arrays)
+    params = data | {"DataFolder": str(path), "algorithm": "CORAL", "whole_set": True}
+    with pytest.raises(ValueError, match="domain 'd' has 1 to train on"):
+        trainer_of(params, train_domains="a,d")
+
+
 def test_three_processes_give_the_result_of_one_under_every_objective(data, tmp_path):
-    options = {"train_domains": "b,c,a", "steps": 5, "momentum": 0.5, "vrex_warmup": 2, **data, **EARLY}
-    cases = [
-        {"algorithm": name} for name, entry in CodeBlocks.definitions().algorithms().items() if entry.kind == "domains"
-    ]
-    cases.append({"algorithm": "IRM", "whole_set": True})
+    options = {"train_domains": "b,c,a", "steps": 5, "momentum": 0.5, **data, **EARLY}
+    cases = [{"algorithm": name} for name in RULES] + [{"algorithm": "IRM", "whole_set": True}]
     calls = [runs.arguments(tmp_path / f"three{number}", **options | case) for number, case in enumerate(cases)]
     done = runs.torchrun(tmp_path, 3, runs.WORKER, json.dumps(calls))
     assert done.returncode == 0, done.stderr

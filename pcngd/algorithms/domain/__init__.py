@@ -54,6 +54,7 @@ class Objective(Algorithm):
     kind, family = "domains", DomainOptions
     run: DomainRun
     fewest_examples = 1  # of each domain in a batch
+    fewest_in_whole_set = 1  # the same, under --whole-set
     adapts_features = False  # it needs a trained layer before the last linear one
     with_one_domain: str | None = None  # what becomes of it, for a notice
 
