@@ -5,7 +5,7 @@ Each of the four has a table below. Add to it here, in a `--define` file, or fro
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from math import prod
 from os import PathLike
@@ -221,6 +221,22 @@ class MLP(Net):
         super().__init__(*layers, xavier(nn.Linear(sizes[-1], spec.classes)))
 
 
+class OneLogitMLP(MLP):
+    """`OneLogitMLP:390x390`: for two classes. Its one output is the second's logit, and the first's is 0."""
+
+    ignores = MLP.ignores
+
+    def __init__(self, spec: NetSpec) -> None:
+        if spec.classes != 2:
+            raise BadInput(
+                f"{spec.name} is for two classes, not {spec.classes}; use MLP:…, or keep two with --classes."
+            )
+        super().__init__(replace(spec, classes=1))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.pad(super().forward(inputs), (1, 0))
+
+
 class CNN(Net):
     ignores = ("GF", "DP", "norm")
 
@@ -389,7 +405,12 @@ NETS: dict[str, Any] = {
     "ResNet32": ResNet32,
     "CifarResNet32": CifarResNet32,
 }
-NET_FAMILIES = {"MLP:200x200": MLP, "torchvision:NAME": Torchvision, "timm:NAME": Pretrained}
+NET_FAMILIES = {
+    "MLP:200x200": MLP,
+    "OneLogitMLP:390x390": OneLogitMLP,
+    "torchvision:NAME": Torchvision,
+    "timm:NAME": Pretrained,
+}
 
 # ----------------------------------------------------------------------------------------------
 # THE BRICKS

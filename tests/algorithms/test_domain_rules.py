@@ -1,6 +1,7 @@
 """The domain rules against their formulas, written out the slow way in fp64."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -292,3 +293,21 @@ def test_coral_is_its_formula(data):
     pairs = [(0, 1), (0, 2), (1, 2)]
     gaps = [((means[i] - means[j]) ** 2).mean() + ((covariances[i] - covariances[j]) ** 2).mean() for i, j in pairs]
     assert_descends(trainer, batch, sum(risks(net, batch)) / 3 + 3 * sum(gaps) / 3)
+
+
+def test_irm_on_one_logit_takes_the_steps_of_the_published_recipe(data):
+    recipe = {"algorithm": "IRM", "whole_set": True, "optimizer": "adam", "LR": 0.01, "weight_decay": 2 * 0.003}
+    recipe |= {"Architecture": "OneLogitMLP:6x5", "classes": "0,1", "irm_weight": 9000, "irm_warmup": 4}
+    trainer = trainer_of(data, **recipe)
+    net, domains = deepcopy(trainer.model.layers), by_domain(trainer.draw_batch())
+    adam = torch.optim.Adam(net.parameters(), 0.01)
+    for weight in [1] * 4 + [9000] * 6:
+        value = 0.003 * sum(parameter.square().sum() for parameter in net.parameters())
+        for x, y in domains:
+            z, y = net(x).squeeze(1), y.double()
+            value += (F.binary_cross_entropy_with_logits(z, y) + weight * ((z.sigmoid() - y) * z).mean() ** 2) / 3
+        adam.zero_grad()
+        (value / weight).backward()
+        adam.step()
+        trainer.update(trainer.direction(trainer.draw_batch()))
+    torch.testing.assert_close(flat(trainer.parameters), flat(net.parameters()), rtol=1e-9, atol=0)
