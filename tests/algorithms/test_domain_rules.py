@@ -1,6 +1,7 @@
 """The domain rules against their formulas, written out the slow way in fp64."""
 
 import json
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -15,8 +16,9 @@ from pcngd.training.state import AlgorithmState
 
 SIZES = {"a": 36, "b": 18, "c": 60, "far": 20, "near": 12}
 NUMBERS = {name: number for number, name in enumerate(SIZES)}
-EARLY = {"irm_warmup": 2, "dann_ramp": 4, "dro_rate": 0.5}  # so that a few steps pass through every phase
-RULES = ["ERM", "IRM", "GroupDRO", "Mixup", "DANN"]
+# So that a few steps pass through every phase.
+EARLY = {"irm_warmup": 2, "vrex_warmup": 2, "dann_ramp": 4, "dro_rate": 0.5}
+RULES = [name for name, entry in CodeBlocks.definitions().algorithms().items() if entry.kind == "domains"]
 
 
 @pytest.fixture(scope="module")
@@ -240,6 +242,8 @@ def test_another_rules_option_changes_nothing_and_says_so(data, tmp_path, capsys
     ("params", "message"),
     [
         ({"algorithm": "IRM", "BS": 5}, "use BS=6 or more"),
+        ({"algorithm": "CORAL", "BS": 5}, "use BS=6 or more"),
+        ({"algorithm": "CORAL", "Architecture": "Linear"}, "use a network with a hidden layer"),
         ({"algorithm": "DANN", "Architecture": "Linear"}, "use a network with a hidden layer"),
         ({"algorithm": "ERM", "Dataset": "Digits"}, "ERM needs domains"),
         ({"group_by": "domain", "Dataset": "Digits"}, "--group-by domain needs domains"),
@@ -250,12 +254,18 @@ def test_what_cannot_work_is_refused_before_any_folder_is_made(data, tmp_path, c
     assert message in capsys.readouterr().err and not (tmp_path / "runs").exists()
 
 
+def test_coral_refuses_a_whole_set_in_which_a_domain_has_no_covariance(data, tmp_path):
+    arrays = dict(np.load(data["DataFolder"]))
+    arrays["domain_train"][0] = "d"
+    np.savez(path := tmp_path / "lonely.npz", **arrays)
+    params = data | {"DataFolder": str(path), "algorithm": "CORAL", "whole_set": True}
+    with pytest.raises(ValueError, match="domain 'd' has 1 to train on"):
+        trainer_of(params, train_domains="a,d")
+
+
 def test_three_processes_give_the_result_of_one_under_every_objective(data, tmp_path):
-    options = {"train_domains": "b,c,a", "steps": 5, "momentum": 0.5, "vrex_warmup": 2, **data, **EARLY}
-    cases = [
-        {"algorithm": name} for name, entry in CodeBlocks.definitions().algorithms().items() if entry.kind == "domains"
-    ]
-    cases.append({"algorithm": "IRM", "whole_set": True})
+    options = {"train_domains": "b,c,a", "steps": 5, "momentum": 0.5, **data, **EARLY}
+    cases = [{"algorithm": name} for name in RULES] + [{"algorithm": "IRM", "whole_set": True}]
     calls = [runs.arguments(tmp_path / f"three{number}", **options | case) for number, case in enumerate(cases)]
     done = runs.torchrun(tmp_path, 3, runs.WORKER, json.dumps(calls))
     assert done.returncode == 0, done.stderr
@@ -283,3 +293,21 @@ def test_coral_is_its_formula(data):
     pairs = [(0, 1), (0, 2), (1, 2)]
     gaps = [((means[i] - means[j]) ** 2).mean() + ((covariances[i] - covariances[j]) ** 2).mean() for i, j in pairs]
     assert_descends(trainer, batch, sum(risks(net, batch)) / 3 + 3 * sum(gaps) / 3)
+
+
+def test_irm_on_one_logit_takes_the_steps_of_the_published_recipe(data):
+    recipe = {"algorithm": "IRM", "whole_set": True, "optimizer": "adam", "LR": 0.01, "weight_decay": 2 * 0.003}
+    recipe |= {"Architecture": "OneLogitMLP:6x5", "classes": "0,1", "irm_weight": 9000, "irm_warmup": 4}
+    trainer = trainer_of(data, **recipe)
+    net, domains = deepcopy(trainer.model.layers), by_domain(trainer.draw_batch())
+    adam = torch.optim.Adam(net.parameters(), 0.01)
+    for weight in [1] * 4 + [9000] * 6:
+        value = 0.003 * sum(parameter.square().sum() for parameter in net.parameters())
+        for x, y in domains:
+            z, y = net(x).squeeze(1), y.double()
+            value += (F.binary_cross_entropy_with_logits(z, y) + weight * ((z.sigmoid() - y) * z).mean() ** 2) / 3
+        adam.zero_grad()
+        (value / weight).backward()
+        adam.step()
+        trainer.update(trainer.direction(trainer.draw_batch()))
+    torch.testing.assert_close(flat(trainer.parameters), flat(net.parameters()), rtol=1e-9, atol=0)
