@@ -6,7 +6,7 @@
 
 export LR=0.003
 results=$FolderName
-recipe=(--optimizer adam --steps 400 --measurements 0 --train-sample 500 --gradient-sample 0)
+recipe=(--optimizer adam --steps 400 --measurements 0 --gradient-sample 0)
 
 # Does the spread between the training domains decide what a strong penalty gains? Pooled, each set is 0.2.
 export FolderName=$results/spread Dataset=ColoredMNIST Architecture=MLP:64x64 BS=2000

@@ -24,7 +24,7 @@ contest() {  # TRAIN_DOMAINS [the recipe that all share]; expects $steps and $pe
     local train=$1 warmup=$((steps / 4))
     local -x LR=auto:${first_rate:-0.003}
     set -- --train-domains "$@" --optimizer adam --steps "$steps" \
-        --measurements 0 --even-measurements 8 --train-sample 500 --gradient-sample 0
+        --measurements 0 --even-measurements 8 --gradient-sample 0
     Algorithm=ERM                                        sweep "$@"
     Algorithm=PCNSGD+O                                   sweep "$@" --group-by class+domain
     Algorithm=IRM      Vary="irm-weight=$penalties"      sweep "$@" --irm-warmup $warmup

@@ -7,4 +7,4 @@ export Dataset=ColoredMNIST Algorithm=IRM LR=4.9e-4 Architecture=${Networks:-One
 
 # Their L2 term is 1.108e-3·‖x‖², and the weight decay is its gradient.
 sweep --subsample --domain-size 25000 --whole-set --optimizer adam --weight-decay 2.216e-3 --steps 501 \
-    --irm-weight 91257 --irm-warmup 190 --measure-every 10 --train-sample 5000 --gradient-sample 0
+    --irm-weight 91257 --irm-warmup 190 --measure-every 10 --gradient-sample 0

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Every rule on PACS's frozen features, from each set of one, two or three domains to the others. The size gpu fine-tunes
-# a ResNet-50 instead. Trainings="photo cartoon,sketch" runs only those.
+# Every rule on PACS's frozen features, from each set of one or two domains to the others. The size gpu fine-tunes
+# a ResNet-50 instead. Trainings="photo cartoon,photo,sketch" runs those.
 # shellcheck source=experiments/study.sh
 . "$(dirname -- "$0")/study.sh"
 . "$experiments/domain_rules.sh"
@@ -13,6 +13,6 @@ if [ "$size" = cpu ]; then use_pacs_features; else
 fi
 
 a=art_painting c=cartoon p=photo s=sketch
-for train in ${Trainings:-$c,$p,$s $a,$p,$s $a,$c,$s $a,$c,$p $a,$c $a,$p $a,$s $c,$p $c,$s $p,$s $a $c $p $s}; do
+for train in ${Trainings:-$a,$c $a,$p $a,$s $c,$p $c,$s $p,$s $a $c $p $s}; do
     contest "$train"
 done

@@ -1,5 +1,6 @@
 """Puts a run's network, data and trainer together, and a stored run's network again."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -151,6 +152,8 @@ def _start_from(model: nn.Module, settings: Settings, data: Data) -> str:
 
 def first_stage(place: Path, replica: int, valid_from: str) -> Path:
     """A run's folder, or the same replica of the one setting below `place`. A search's losers do not count."""
+    if not os.path.isdir(place):
+        raise BadInput(f"--init-from {place} is no folder; name one run's folder, or one setting's.")
     if (place / files.CONFIG).exists():
         return place
     plan = Plan(place)

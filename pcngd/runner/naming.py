@@ -99,7 +99,12 @@ def _budget(values: Mapping[str, Any]) -> object:
 def _first_stage(path: Path) -> str:
     """From the end of the path alone, so that results can be moved."""
     parts = path.absolute().parts
-    own = parts[-4:] if (path / files.CONFIG).exists() else parts[-3:] if any(path.glob("Sample*")) else parts[-1:]
+    if os.path.exists(path / files.CONFIG):  # a run's folder
+        own = parts[-4:]
+    elif os.path.isdir(path) and any(path.glob("Sample*")):  # that of its replicas
+        own = parts[-3:]
+    else:
+        own = parts[-1:]
     return f"{own[-2 if len(own) == 4 else -1].partition('_')[0]}-{digest('/'.join(own))}"
 
 
