@@ -164,7 +164,8 @@ def summary(results: dict[Row, dict[str, Timing]]) -> str:
         return min(results[row][name].typical for name in rivals) / results[row][OURS].typical
 
     # Rows run minutes apart, so each is taken against its own plain SGD step, which cancels the machine's drift.
-    growth = {r: ratio(replace(r, classes=2), PLAIN) / ratio(r, PLAIN) for r in results if r.classes == 100}
+    with_two = {row: replace(row, classes=2) for row in results if row.classes == 100}
+    growth = {row: ratio(two, PLAIN) / ratio(row, PLAIN) for row, two in with_two.items() if two in results}
     convolutional = [row for row in results if row.network != "MultiPerceptron"]
     spans = {
         "ours ÷ plain SGD, convolutional rows": [1 / ratio(row, PLAIN) for row in convolutional],
@@ -184,6 +185,7 @@ def summary(results: dict[Row, dict[str, Timing]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", default=",".join(SIZES))
+    parser.add_argument("--classes", type=int, nargs="+", default=[2, 10, 100, 1000])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="fp32", choices=list(TOLERANCE))
     parser.add_argument("--compile", action="store_true", help="for ours and for plain SGD")
@@ -200,7 +202,8 @@ def main() -> None:
     for saved in json.loads(given.output.with_suffix(".json").read_text()) if given.resume else []:
         row = Row(**{key: saved.pop(key) for key in asdict(GRID[0])})
         results[row] = {name: Timing(**timing) for name, timing in saved.items()}
-    for row in (row for row in GRID if row.network in given.networks.split(",") and row not in results):
+    wanted = [row for row in GRID if row.network in given.networks.split(",") and row.classes in given.classes]
+    for row in (row for row in wanted if row not in results):
         results[row] = measure(row, options, given.seconds)
         print(table(results).splitlines()[-1], flush=True)
         raw = [{**asdict(row), **{name: asdict(t) for name, t in timings.items()}} for row, timings in results.items()]
