@@ -32,7 +32,7 @@ def method_looks(problem: Problem) -> list[Look]:
 
 def looks_of(methods: Iterable[Method]) -> list[Look]:
     """A rule keeps its look from one problem to the next, unless another method would share its colour."""
-    orders = [(method.config["kind"], method.config["rule_order"]) for method in methods]
+    orders: list[tuple[str, int]] = [(method.config["kind"], method.config["rule_order"]) for method in methods]
     places = [SWAPPED.get(order, order) if kind == "classes" else order for kind, order in orders]
     if len({place % len(COLOURS) for place in places}) < len(places):
         places = list(range(len(places)))
