@@ -1,6 +1,5 @@
 """Prints the tables of docs/results-clients.md and draws its figures, from the scores in experiments/scores."""
 
-import argparse
 import math
 from pathlib import Path
 
@@ -9,10 +8,9 @@ from matplotlib.figure import Figure
 
 import pcngd
 from benchmarks.tables import markdown
-from pcngd.report.figures.canvas import house_style
-from pcngd.report.statistics import estimate, paired
+from experiments.pages import SCORES, mean_and_error, print_tables
+from pcngd.report.statistics import paired
 
-SCORES = Path(__file__).parent / "scores"
 EPSILON = 0.005  # how near to its optimum the objective on w8a must come
 RUN = ["LR", "replica", "state"]
 SKEWED = ["method", "prox_mu", "best", *RUN, "chosen_rounds", "chosen_valid_macro_recall", "chosen_macro_recall"]
@@ -38,14 +36,14 @@ def skewed_clients(figure: Figure) -> str:
     plain = runs.query("method == 'FedAvg'").set_index("replica")["chosen_macro_recall"].to_dict()
     panels, lines = figure.subplots(1, 2, sharey=True), []
     for method, own in runs.groupby("method", sort=False):
-        first, recalls = own.iloc[0], [100 * own[f"chosen_{key}_recall"] for key in ("macro", "worst", "shifted_macro")]
+        first, recalls = own.iloc[0], [own[f"chosen_{key}_recall"] for key in ("macro", "worst", "shifted_macro")]
         low, high = paired(own.set_index("replica")["chosen_macro_recall"].to_dict(), plain).interval
-        macro, worst, shifted = (f"{one.mean:.1f} ± {one.error:.1f}" for one in map(estimate, recalls))
+        macro, worst, shifted = map(mean_and_error, recalls)
         rate = f"{first['LR']:g}" + ("" if math.isnan(first["prox_mu"]) else f", μ {first['prox_mu']:g}")
         gain = "" if method == "FedAvg" else f"{100 * low:+.1f} to {100 * high:+.1f}"
         lines.append([str(method), rate, macro, gain, worst, shifted, f"{own['last_bytes_up'].mean() / 1e6:,.0f}"])
         for axes, values in zip(panels, recalls, strict=False):
-            axes.plot(values, [method] * len(values), "o", color="C0", alpha=0.7)
+            axes.plot(100 * values, [method] * len(values), "o", color="C0", alpha=0.7)
     panels[0].invert_yaxis()
     panels[0].set_xlabel("test macro recall, %")
     panels[1].set_xlabel("test recall of the worst class, %")
@@ -80,20 +78,6 @@ def local_sgd(figure: Figure) -> str:
     return markdown(["K", *(f"H = {gap}" for gap in steps)], ([str(k), *row] for k, row in shown.iterrows()))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, nargs="?", help="first take the scores from the studies in this folder")
-    parser.add_argument("--figures", type=Path, default=Path("docs/figures"), help="default: docs/figures")
-    given = parser.parse_args()
-    if given.results:
-        collect(given.results)
-    with house_style():
-        for draw, name, size in ((skewed_clients, "skewed-clients", (6.75, 2.8)), (local_sgd, "clients-w8a", (5, 3.3))):
-            figure = Figure(size, layout="constrained")
-            print(draw(figure), end="\n\n")
-            figure.savefig(given.figures / f"{name}.png")
-    print(fedavg())
-
-
 if __name__ == "__main__":
-    main()
+    figures = [(skewed_clients, "skewed-clients", (6.75, 2.8)), (local_sgd, "clients-w8a", (5, 3.3))]
+    print_tables(__doc__, collect, figures, [fedavg])

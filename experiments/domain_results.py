@@ -1,196 +1,118 @@
-"""Prints the tables of docs/results-domains.md and redraws its figures, after `irm_recipe` and `domains` have run."""
+"""Prints the tables of docs/results-domains.md and draws its figures, from the scores in experiments/scores."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
-import numpy as np
-from matplotlib.axes import Axes
+import pandas as pd
 from matplotlib.figure import Figure
 
+import pcngd
 from benchmarks.tables import markdown
-from experiments import irm_recipe
-from experiments.domains import HARSH, REPLICAS, STRONG, TRIALS, DomainStudy, Side, Training
-from experiments.results import shown
-from pcngd.report import estimate
-from pcngd.report.figures.looks import COLOURS, MARKERS
-from pcngd.store.measures import Row
+from experiments.pages import SCORES, mean_and_error, print_tables
+from pcngd.report.figures.looks import nth_look
+from pcngd.report.statistics import paired
 
-FIGURES = Path(__file__).resolve().parent.parent / "docs" / "figures"
-TEST = "test/domain_accuracy"
-
-
-@dataclass(frozen=True)
-class Result:
-    train: Side
-    test: Side
-    shift: dict[str, Any]
-    accuracies: dict[str, np.ndarray]  # by rule: (replica, test domain)
+RULES = ["ERM", "IRM", "VREx", "GroupDRO", "CORAL", "DANN", "Mixup", "PCNSGD+O"]
+WAYS = {"validation": "training domains", "leave_one_out": "leaving out one", "oracle": "test domains (oracle)"}
+OWN = ["irm_weight", "vrex_weight", "dro_rate", "coral_weight", "dann_weight", "mixup_alpha"]
+ACCURACIES = ["train/accuracy", "valid/accuracy", "test/accuracy"]
 
 
-def results_of(study: DomainStudy, trainings: Sequence[Training]) -> list[Result]:
-    results = []
-    for training in trainings:
-        tested = {rule: np.array([row[TEST] for row in study.tuned(training, rule)]) for rule in TRIALS}
-        for side in training.test_sides():
-            places = [training.tested.index(name) for name in side]
-            own = {rule: values[:, places] for rule, values in tested.items()}
-            results.append(Result(training.train, side, study.shift(training, training.train, side), own))
-    return results
+def collect(results: Path) -> None:
+    """From the studies there. The two contests need their reports."""
+    for name in ("colored-mnist", "pacs"):
+        if (path := results / name / "report" / "runs.csv").exists():
+            runs = pd.read_csv(path, dtype={"train_domains": str})
+            chosen = runs[runs.filter(regex="_best$").eq(1).any(axis=1)]
+            scores = chosen.filter(regex=r"_best$|^(validation|leave_one_out|oracle)_mean|^chosen_(step|test_accuracy)")
+            kept = chosen.filter(["train_domains", "algorithm", "LR", *OWN, "replica"]).join(scores)
+            kept.to_csv(SCORES / f"{name}.csv", index=False, float_format="%.5g")
+    if (results / "irm-recipe").exists():
+        rows = pcngd.load_results(results / "irm-recipe", ACCURACIES)
+        kept = rows[["Architecture", "SampleIndex", "step", *ACCURACIES]]
+        kept.to_csv(SCORES / "irm-recipe.csv", index=False, float_format="%.4f")
+    if (results / "domain-settings").exists():
+        rows = pcngd.load_results(results / "domain-settings", ACCURACIES).query("step > 0")
+        rows["train_domains"] = rows["train_domains"].map(" + ".join)
+        names = ["Dataset", "train_domains", "algorithm", "irm_weight", "irm_warmup", "dann_weight", "dann_ramp"]
+        kept = rows[[*names, "SampleIndex", *ACCURACIES]]
+        kept.to_csv(SCORES / "domain-settings.csv", index=False, float_format="%.5g")
 
 
-def named(side: Side) -> str:
-    return ", ".join(name.removesuffix("_painting") for name in side)
+def contest(name: str, way: str = "validation") -> pd.DataFrame:
+    """The replicas of each rule's chosen setting."""
+    runs = pd.read_csv(SCORES / f"{name}.csv", dtype={"train_domains": str})
+    runs["train"] = runs["train_domains"].str.replace("^domains? |_painting|#2", "", regex=True)
+    return runs[runs[f"{way}_best"] == 1]
 
 
-def by_split(results: Sequence[Result]) -> str:
-    def cell(values: np.ndarray) -> str:
-        worst = f" ({100 * values.min(1).mean():.1f})" if values.shape[1] > 1 else ""
-        return shown(estimate(values.mean(1))) + worst
-
-    rows = [
-        [
-            *(named(one.train), named(one.test), f"{one.shift['diversity']:.2f}", f"{one.shift['correlation']:.2f}"),
-            *map(cell, one.accuracies.values()),
-        ]
-        for one in results
-    ]
-    return markdown(["train", "test", "div.", "corr.", *TRIALS], rows)
-
-
-def gains(bands: dict[str, list[Result]]) -> str:
-    """Each rule minus ERM on paired seeds. The error is over replicas, after averaging the band's splits."""
-
-    def means(results: list[Result], rule: str) -> np.ndarray:
-        return np.array([one.accuracies[rule].mean(1) for one in results]).mean(0)
-
-    rows = []
-    for name, results in bands.items():
-        erm, others = means(results, "ERM"), [rule for rule in TRIALS if rule != "ERM"]
-        differences = [estimate(means(results, rule) - erm) for rule in others]
-        cells = [f"{100 * d.mean:+.1f} ± {100 * d.error:.1f}" for d in differences]
-        rows.append([name, str(len(results)), f"{100 * erm.mean():.1f}", *cells])
-    return markdown(["splits", "count", *TRIALS], rows)
+def against_erm(runs: pd.DataFrame, score: str) -> list[str]:
+    """ERM's score, then each rule's gain on it. Bold: the 95% interval of the paired gain excludes 0."""
+    by_replica = runs.pivot_table(score, "replica", "algorithm")
+    cells = [mean_and_error(by_replica["ERM"])]
+    for rule in RULES[1:]:
+        if rule not in by_replica:
+            cells.append("")
+            continue
+        gain = paired(by_replica[rule].to_dict(), by_replica["ERM"].to_dict())
+        text = f"{100 * gain.mean:+.1f}".replace("-", "−")
+        cells.append(f"**{text}**" if gain.excludes_zero else text)
+    return cells
 
 
-def bands_of(results: list[Result], kind: str, edges: Sequence[float]) -> dict[str, list[Result]]:
-    bands: dict[str, list[Result]] = {}
-    for one in sorted(results, key=lambda one: (len(one.train), one.shift[kind])):
-        place = int(np.searchsorted(edges, one.shift[kind]))
-        low, high = [0, *edges, 1][place : place + 2]
-        bands.setdefault(f"{len(one.train)} against {len(one.test)}, {kind} {low:g}–{high:g}", []).append(one)
-    return bands
+def colored_mnist(figure: Figure) -> str:
+    trainings, flips, lines = contest("colored-mnist").groupby("train"), (0.3, 0.5, 0.7, 0.9), []
+    panels = figure.subplots(1, len(trainings), sharey=True, squeeze=False)[0]
+    columns = [f"chosen_test_accuracy[{flip}]" for flip in flips]
+    for axes, (train, runs) in zip(panels, trainings, strict=True):
+        runs[columns[0]] = runs[columns[0]].fillna(runs.filter(like="test_accuracy[0.3#").mean(axis=1))
+        for rule, means in runs.groupby("algorithm")[columns].mean().reindex(RULES).dropna().iterrows():
+            axes.plot(flips, 100 * means, label=rule, markersize=3, **nth_look(RULES.index(rule)))
+        axes.set(title=f"trained on {train}", xlabel="test flip probability", xticks=flips)
+        lines += [[str(train), str(flips[place]), *against_erm(runs, columns[place])] for place in (1, 3)]
+    panels[0].set_ylabel("test accuracy, %")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(RULES))
+    return markdown(["train", "test", *RULES], lines)
 
 
-def choices(study: DomainStudy, trainings: Sequence[Training]) -> str:
-    """What validation chose for IRM, and what the oracle would have, on the tuning replica."""
-    rows = []
-    for training in trainings:
-        tried = list(study.trials(training, "IRM"))
-        chosen = study.chosen(training, "IRM")
-        picks = [next(one for one in tried if one[0] == chosen), max(tried, key=lambda one: one[1][TEST][-1])]
-        rows.append(
-            [named(training.train), *(f"{100 * row[TEST][-1]:.1f} (λ = {p['irm_weight']})" for p, row in picks)]
-        )
-    return markdown(["train", "chosen by validation", "chosen on the test domain (oracle)"], rows)
+def ways_to_select() -> str:
+    lines = []
+    for way, words in WAYS.items():
+        if len(runs := contest("colored-mnist", way).query("train == '0.1 + 0.2'")):
+            lines.append([words, *against_erm(runs, f"{way}_mean_domain_accuracy")])
+    return markdown(["selected on", *RULES], lines)
 
 
-def recipe(study: DomainStudy) -> str:
-    figure, rows = Figure((6, 3.4), layout="constrained"), []
-    axes = figure.subplots()
-    for arm in irm_recipe.arms(study.small):
-        rule = arm.params["algorithm"]
-        runs = [study.measurements(study.params(arm, SampleIndex=replica)) for replica in REPLICAS]
-        for split, dashes in (("train", "--"), ("test", "-")):
-            curve = 100 * np.mean([[row[f"{split}/accuracy"] for row in run] for run in runs], axis=0)
-            colour = COLOURS[list(TRIALS).index(rule)]
-            axes.plot([row["step"] for row in runs[0]], curve, dashes, color=colour, label=f"{rule}, {split}")
-        finals = {split: [run[-1][f"{split}/accuracy"] for run in runs] for split in ("train", "valid", "test")}
-        each = ", ".join(f"{100 * value:.1f}" for value in finals["test"])
-        rows.append([rule, *(shown(estimate(values)) for values in finals.values()), each])
-    axes.set(xlabel="step", ylabel="accuracy (%)", ylim=(0, 100), title="The IRM recipe (tuned on the test domain)")
-    axes.legend(frameon=False, ncols=4, fontsize="small", loc="upper center", columnspacing=1)
-    figure.savefig(FIGURES / "domains-irm-recipe.png", dpi=110)
-    return markdown(["rule", "train", "valid", "test (0.9)", "each replica"], rows)
+def pacs() -> str:
+    runs, score, lines = contest("pacs"), "validation_mean_domain_accuracy", []
+    for count, alike in runs.groupby(runs["train"].str.count(r"\+") + 1):
+        lines += [[str(train), *against_erm(own, score)] for train, own in alike.groupby("train")]
+        lines.append([f"mean, training on {count}", *against_erm(alike, score)])
+    return markdown(["train", *RULES], lines)
 
 
-def spread(study: DomainStudy) -> str:
-    rows = []
-    for training in study.spreads():
-        train = training.train
-        within = f"{study.shift(training, train[:1], train[1:])['correlation']:.2f}" if len(train) == 2 else "–"
-        between = f"{study.shift(training, train, training.tested)['correlation']:.2f}"
-        tested = (estimate(row[TEST][0] for row in study.strong(training, rule)) for rule in STRONG)
-        rows.append([named(train), between, within, *map(shown, tested)])
-    return markdown(["train", "shift to 0.9", "shift within training", *STRONG], rows)
+def recipe(figure: Figure) -> str:
+    rows, lines = pd.read_csv(SCORES / "irm-recipe.csv"), []
+    axes = figure.add_subplot(xlabel="step", ylabel="test accuracy, %")
+    for place, ((network, replica), run) in enumerate(rows.groupby(["Architecture", "SampleIndex"])):
+        label = f"{'one logit' if network.startswith('OneLogit') else 'two logits'}, replica {replica}"
+        axes.plot(run["step"], 100 * run["test/accuracy"], label=label, **nth_look(place) | {"marker": ""})
+        lines.append([label, *(f"{100 * run[key].iloc[-1]:.1f}" for key in ACCURACIES)])
+    axes.legend()
+    return markdown(["run", "train", "valid", "test"], lines)
 
 
-def harsh(study: DomainStudy) -> str:
-    def summary(rows: list[Row], key: str) -> str:
-        values = [100 * fmean(row[key]) for row in rows]
-        return f"{fmean(values):.1f} ({min(values):.1f}–{max(values):.1f})"
-
-    rows = []
-    for rule in HARSH:
-        options = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in rule.items() if key != "algorithm")
-        scores = (summary(study.harsh(rule), key) for key in ("valid/domain_accuracy", TEST))
-        rows.append([rule["algorithm"], options and f"`{options}`", *scores])
-    return markdown(["rule", "settings", "valid", "test"], rows)
-
-
-def draw(results: list[Result], kind: str, title: str, path: Path) -> None:
-    """The rules lie close together, so the second row shows their distance from ERM."""
-    figure = Figure((11, 6), layout="constrained")
-    panels = figure.subplots(2, 3, sharex=True, sharey="row")
-    views: list[tuple[str, int, Callable[..., Any]]] = [
-        ("one against one", 1, np.mean),
-        ("two against two: mean", 2, np.mean),
-        ("two against two: worst domain", 2, np.min),
-    ]
-    for column, (name, size, reduce) in enumerate(views):
-        own = [one for one in results if len(one.train) == size]
-        shifts = [one.shift[kind] for one in own]
-        scores = {rule: np.array([100 * reduce(one.accuracies[rule], axis=1) for one in own]) for rule in TRIALS}
-        for rule, values in scores.items():
-            _points(panels[0, column], shifts, values, rule)
-            if rule != "ERM":
-                _points(panels[1, column], shifts, values - scores["ERM"], rule)
-        panels[0, column].set_title(name)
-        panels[1, column].axhline(0, color=COLOURS[0], linewidth=0.8)
-        panels[1, column].set_xlabel(f"{kind} shift")
-    panels[0, 0].set_ylabel("test accuracy (%)")
-    panels[1, 0].set_ylabel("minus ERM (points)")
-    figure.suptitle(f"{title}: chosen on the training domains; mean and standard error of {len(REPLICAS)} replicas")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
-    figure.savefig(path, dpi=100)
-
-
-def _points(axes: Axes, shifts: list[float], values: np.ndarray, rule: str) -> None:
-    place, errors = list(TRIALS).index(rule), [estimate(row).error for row in values]
-    look: dict[str, Any] = {"color": COLOURS[place], "fillstyle": "none", "elinewidth": 0.8}
-    axes.errorbar(shifts, values.mean(1), errors, fmt=MARKERS[place], label=rule, **look)
-
-
-def main() -> None:
-    study = DomainStudy()
-    coloured, pacs = results_of(study, study.coloured()), results_of(study, study.pacs(1) + study.pacs(2))
-    draw(coloured, "correlation", "Colored MNIST", FIGURES / "domains-colored-mnist.png")
-    draw(pacs, "diversity", "PACS, frozen features", FIGURES / "domains-pacs.png")
-    tables = {
-        "The IRM recipe": recipe(study),
-        "Colored MNIST": gains(bands_of(coloured, "correlation", (0.1, 0.5))),
-        "PACS": gains(bands_of(pacs, "diversity", (0.9,))),
-        "IRM's choices": choices(study, study.coloured()),
-        "The spread": spread(study),
-        "Harsh settings": harsh(study),
-        "Colored MNIST, by split": by_split(coloured),
-        "PACS, by split": by_split(pacs),
-    }
-    for title, table in tables.items():
-        print(f"\n## {title}\n\n{table}")
+def fixed_settings() -> str:
+    runs = pd.read_csv(SCORES / "domain-settings.csv", dtype={"train_domains": str})
+    colored = runs["Dataset"] == "ColoredMNIST"
+    spread = runs[colored].pivot_table("test/accuracy", "train_domains", "algorithm", aggfunc=mean_and_error)
+    harsh = runs[~colored].assign(
+        weight=runs["irm_weight"].where(runs["algorithm"] == "IRM", runs["dann_weight"]),
+        delay=runs["irm_warmup"].where(runs["algorithm"] == "IRM", runs["dann_ramp"]),
+    )
+    means = 100 * harsh.groupby(["algorithm", "weight", "delay"], dropna=False)[ACCURACIES[1:]].mean()
+    return f"{spread.to_string()}\n\n{means.round(1).to_string()}"
 
 
 if __name__ == "__main__":
-    main()
+    figures = [(recipe, "domains-irm-recipe", (5, 2.8)), (colored_mnist, "domains-colored-mnist", (6.75, 2.6))]
+    print_tables(__doc__, collect, figures, [ways_to_select, pacs, fixed_settings])

@@ -1,0 +1,41 @@
+"""What the scripts behind the results pages share."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from pcngd.report.figures.canvas import house_style
+from pcngd.report.statistics import estimate
+
+SCORES = Path(__file__).parent / "scores"
+# Draws on a figure and returns its table; the file's name; its size in inches.
+Illustrated = tuple[Callable[[Figure], str], str, tuple[float, float]]
+
+
+def mean_and_error(shares: Iterable[float]) -> str:
+    found = estimate(shares)
+    return f"{100 * found.mean:.1f} ± {100 * found.error:.1f}"
+
+
+def print_tables(
+    about: str | None,
+    collect: Callable[[Path], None],
+    illustrated: Iterable[Illustrated],
+    plain: Iterable[Callable[[], str]],
+) -> None:
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("results", type=Path, nargs="?", help="first take the scores from the studies in this folder")
+    parser.add_argument("--figures", type=Path, default=Path("docs/figures"), help="default: docs/figures")
+    given = parser.parse_args()
+    if given.results:
+        collect(given.results)
+    given.figures.mkdir(parents=True, exist_ok=True)
+    with house_style():
+        for draw, name, size in illustrated:
+            figure = Figure(size, layout="constrained")
+            print(draw(figure), end="\n\n")
+            figure.savefig(given.figures / f"{name}.png")
+    for table in plain:
+        print(table(), end="\n\n")
