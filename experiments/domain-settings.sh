@@ -16,7 +16,7 @@ for train in 0.2 0.2,0.2 0.15,0.25 0.05,0.35; do
 done
 
 # Do IRM and DANN fall to chance because of their settings? One replica on each pair of PACS's domains.
-export FolderName=$results/harsh BS=96
+export FolderName=$results/harsh BS=112
 use_pacs_features
 Replicas="1 1" pairs="train-domains=0,1|0,2|0,3|1,2|1,3|2,3"
 Algorithm=ERM  Vary=$pairs                                       sweep "${recipe[@]}"

@@ -5,7 +5,7 @@
 . "$(dirname -- "$0")/study.sh"
 . "$experiments/domain_rules.sh"
 
-export BS=96
+export BS=112  # divides among the 14 groups of PCNSGD+O too
 steps=400 penalties="1|10|100"
 if [ "$size" = cpu ]; then use_pacs_features; else
     export Dataset=PACS Architecture=timm:resnet50.a1_in1k
