@@ -1,5 +1,6 @@
 """Prints the tables of docs/results-domains.md and draws its figures, from the scores in experiments/scores."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -25,17 +26,23 @@ def collect(results: Path) -> None:
             chosen = runs[runs.filter(regex="_best$").eq(1).any(axis=1)]
             scores = chosen.filter(regex=r"_best$|^(validation|leave_one_out|oracle)_mean|^chosen_(step|test_accuracy)")
             kept = chosen.filter(["train_domains", "algorithm", "LR", *OWN, "replica"]).join(scores)
-            kept.to_csv(SCORES / f"{name}.csv", index=False, float_format="%.5g")
+            replace_scores(name, kept, "train_domains")
     if (results / "irm-recipe").exists():
         rows = pcngd.load_results(results / "irm-recipe", ACCURACIES)
-        kept = rows[["Architecture", "SampleIndex", "step", *ACCURACIES]]
-        kept.to_csv(SCORES / "irm-recipe.csv", index=False, float_format="%.4f")
+        replace_scores("irm-recipe", rows[["data_seed", "SampleIndex", "step", *ACCURACIES]], "data_seed")
     if (results / "domain-settings").exists():
         rows = pcngd.load_results(results / "domain-settings", ACCURACIES).query("step > 0")
-        rows["train_domains"] = rows["train_domains"].map(" + ".join)
         names = ["Dataset", "train_domains", "algorithm", "irm_weight", "irm_warmup", "dann_weight", "dann_ramp"]
-        kept = rows[[*names, "SampleIndex", *ACCURACIES]]
-        kept.to_csv(SCORES / "domain-settings.csv", index=False, float_format="%.5g")
+        replace_scores("domain-settings", rows[[*names, "SampleIndex", *ACCURACIES]], "Dataset")
+
+
+def replace_scores(name: str, scores: pd.DataFrame, part: str) -> None:
+    """A study can be run in parts, so the stored scores of its other parts stay."""
+    path = SCORES / f"{name}.csv"
+    if path.exists():
+        stored = pd.read_csv(path)
+        scores = pd.concat([stored[~stored[part].isin(scores[part])], scores])
+    scores.to_csv(path, index=False, float_format="%.5g")
 
 
 def contest(name: str, way: str = "validation") -> pd.DataFrame:
@@ -64,7 +71,8 @@ def colored_mnist(figure: Figure) -> str:
     panels = figure.subplots(1, len(trainings), sharey=True, squeeze=False)[0]
     columns = [f"chosen_test_accuracy[{flip}]" for flip in flips]
     for axes, (train, runs) in zip(panels, trainings, strict=True):
-        runs[columns[0]] = runs[columns[0]].fillna(runs.filter(like="test_accuracy[0.3#").mean(axis=1))
+        # A test domain with a training domain's flip probability is named 0.5#2.
+        runs = runs.dropna(axis=1, how="all").rename(columns=lambda column: re.sub(r"#\d+", "", column))
         for rule, means in runs.groupby("algorithm")[columns].mean().reindex(RULES).dropna().iterrows():
             axes.plot(flips, 100 * means, label=rule, markersize=3, **nth_look(RULES.index(rule)))
         axes.set(title=f"trained on {train}", xlabel="test flip probability", xticks=flips)
@@ -93,8 +101,8 @@ def pacs() -> str:
 def recipe(figure: Figure) -> str:
     rows, lines = pd.read_csv(SCORES / "irm-recipe.csv"), []
     axes = figure.add_subplot(xlabel="step", ylabel="test accuracy, %")
-    for place, ((network, replica), run) in enumerate(rows.groupby(["Architecture", "SampleIndex"])):
-        label = f"{'one logit' if network.startswith('OneLogit') else 'two logits'}, replica {replica}"
+    for place, ((draw, replica), run) in enumerate(rows.groupby(["data_seed", "SampleIndex"])):
+        label = f"data seed {draw}, replica {replica}"
         axes.plot(run["step"], 100 * run["test/accuracy"], label=label, **nth_look(place) | {"marker": ""})
         lines.append([label, *(f"{100 * run[key].iloc[-1]:.1f}" for key in ACCURACIES)])
     axes.legend()
