@@ -28,7 +28,7 @@ def collect(results: Path) -> None:
             kept = chosen.filter(["train_domains", "algorithm", "LR", *OWN, "replica"]).join(scores)
             replace_scores(name, kept, "train_domains")
     if (results / "irm-recipe").exists():
-        rows = pcngd.load_results(results / "irm-recipe", ACCURACIES)
+        rows = pcngd.load_results(results / "irm-recipe", ACCURACIES).query("state == 'finished'")
         replace_scores("irm-recipe", rows[["data_seed", "SampleIndex", "step", *ACCURACIES]], "data_seed")
     if (results / "domain-settings").exists():
         rows = pcngd.load_results(results / "domain-settings", ACCURACIES).query("step > 0")
