@@ -9,6 +9,6 @@ export Dataset=ColoredMNIST Architecture=MLP:64x64 BS=512
 steps=400 penalties="10|300|10000"
 [ "$size" = cpu ] || Architecture=MLP:390x390 steps=4000
 
-for train in ${Trainings:-0.1,0.2 0.1,0.5 0.3,0.3 0.3}; do
+for train in ${Trainings:-0.1,0.2 0.1,0.5}; do
     contest "$train" --test-domains 0.3,0.5,0.7,0.9 --subsample --domain-size "$(each_domain "$train")" --weight-decay 1e-3
 done
