@@ -78,7 +78,7 @@ def colored_mnist(figure: Figure) -> str:
         axes.set(title=f"trained on {train}", xlabel="test flip probability", xticks=flips)
         lines += [[str(train), str(flips[place]), *against_erm(runs, columns[place])] for place in (1, 3)]
     panels[0].set_ylabel("test accuracy, %")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(RULES))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
     return markdown(["train", "test", *RULES], lines)
 
 
@@ -109,18 +109,23 @@ def recipe(figure: Figure) -> str:
     return markdown(["run", "train", "valid", "test"], lines)
 
 
-def fixed_settings() -> str:
-    runs = pd.read_csv(SCORES / "domain-settings.csv", dtype={"train_domains": str})
-    colored = runs["Dataset"] == "ColoredMNIST"
-    spread = runs[colored].pivot_table("test/accuracy", "train_domains", "algorithm", aggfunc=mean_and_error)
-    harsh = runs[~colored].assign(
-        weight=runs["irm_weight"].where(runs["algorithm"] == "IRM", runs["dann_weight"]),
-        delay=runs["irm_warmup"].where(runs["algorithm"] == "IRM", runs["dann_ramp"]),
-    )
-    means = 100 * harsh.groupby(["algorithm", "weight", "delay"], dropna=False)[ACCURACIES[1:]].mean()
-    return f"{spread.to_string()}\n\n{means.round(1).to_string()}"
+def spread() -> str:
+    runs = pd.read_csv(SCORES / "domain-settings.csv", dtype={"train_domains": str}).query("Dataset == 'ColoredMNIST'")
+    cells = runs.pivot_table("test/accuracy", "train_domains", "algorithm", aggfunc=mean_and_error)
+    cells = cells.reindex(["0.2", "0.2,0.2", "0.15,0.25", "0.05,0.35"])
+    return markdown(["train", *cells.columns], ([str(train), *row] for train, row in cells.iterrows()))
+
+
+def harsh_settings() -> str:
+    runs, lines = pd.read_csv(SCORES / "domain-settings.csv").query("Dataset != 'ColoredMNIST'"), []
+    for rule, options in (("ERM", []), ("IRM", ["irm_weight", "irm_warmup"]), ("DANN", ["dann_weight", "dann_ramp"])):
+        means = runs[runs["algorithm"] == rule].groupby(["algorithm", *options], as_index=False)[ACCURACIES].mean()
+        for _, row in means.iterrows():
+            setting = ", ".join(f"{row[option]:g}" for option in options)
+            lines.append([rule, setting, *(f"{100 * row[key]:.1f}" for key in ACCURACIES[1:])])
+    return markdown(["rule", "weight, delay", "valid", "test"], lines)
 
 
 if __name__ == "__main__":
     figures = [(recipe, "domains-irm-recipe", (5, 2.8)), (colored_mnist, "domains-colored-mnist", (6.75, 2.6))]
-    print_tables(__doc__, collect, figures, [ways_to_select, pacs, fixed_settings])
+    print_tables(__doc__, collect, figures, [ways_to_select, pacs, spread, harsh_settings])
