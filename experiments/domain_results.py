@@ -103,7 +103,9 @@ def recipe(figure: Figure) -> str:
     axes = figure.add_subplot(xlabel="step", ylabel="test accuracy, %")
     for place, ((draw, replica), run) in enumerate(rows.groupby(["data_seed", "SampleIndex"])):
         label = f"data seed {draw}, replica {replica}"
-        axes.plot(run["step"], 100 * run["test/accuracy"], label=label, **nth_look(place) | {"marker": ""})
+        look = nth_look(place)
+        look["marker"] = ""
+        axes.plot(run["step"], 100 * run["test/accuracy"], label=label, **look)
         lines.append([label, *(f"{100 * run[key].iloc[-1]:.1f}" for key in ACCURACIES)])
     axes.legend()
     return markdown(["run", "train", "valid", "test"], lines)
