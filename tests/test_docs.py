@@ -39,3 +39,16 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_options_page_is_what_the_code_declares():
     assert options.PAGE.read_text(encoding="utf-8") == options.page(), "run `python -m docs.options`"
+
+
+@pytest.mark.parametrize(
+    ("script", "page"), [("class", "results"), ("client", "results-clients"), ("domain", "results-domains")]
+)
+def test_a_results_page_has_the_means_of_the_stored_scores(script, page, tmp_path):
+    command = [sys.executable, "-m", f"experiments.{script}_results", "--figures", tmp_path]
+    tables = subprocess.check_output(command, cwd=runs.ROOT, encoding="utf-8")
+    text = (runs.ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8").replace("**", "")
+    means = re.findall(r"[\d.]+ ± [\d.]+", tables)
+    assert means and [mean for mean in means if mean not in text] == []
+    drawn = [figure.name for figure in tmp_path.iterdir()]
+    assert drawn and [name for name in drawn if f"(figures/{name})" not in text] == []
