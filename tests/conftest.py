@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 from unittest.mock import patch
@@ -45,6 +46,10 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all-models"):
         items[:] = [item for item in items if not item.get_closest_marker("all_models")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the imported libraries
 
 
 def pytest_runtest_setup(item):

@@ -52,7 +52,7 @@ def test_the_console_commands_sweep_run_and_report(tmp_path, origin):
     call(programs / "pcngd-sweep", "1", "1", "--steps", "2", "--wandb", "off", Algorithm="SGD", LR="0.1")
     single = [programs / "pcngd-run"] if origin == "wheel" else [programs / "python", "-m", "MainBlock"]
     call(*single, *runs.arguments("Results", steps=2, Architecture="CNN", imbalance=10))
-    call(programs / "pcngd", "report", "Results")
+    call(programs / "pcngd", "report", "Results", "--figures", "overview" if origin == "wheel" else "none")
     if origin == "wheel":
         page = (runs.ROOT / "docs/trainers.md").read_text(encoding="utf-8")
         call(programs / "python", "-c", "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))

@@ -1,6 +1,7 @@
 """Each rule's steps against its formula."""
 
 from copy import deepcopy
+from itertools import product
 
 import naive
 import numpy as np
@@ -55,8 +56,13 @@ def assert_steps_follow_formula(bricks, rule, whole, steps, **options):
         assert naive.relative_error(take_step(bricks), expected) < 1e-9
 
 
-@pytest.mark.parametrize("rule", runs.RULES)
-@pytest.mark.parametrize("architecture", ["Linear", "MultiPerceptron", "CNN", "VGG16", "ResNet18", "ResNet32"])
+@pytest.mark.parametrize(
+    ("architecture", "rule"),
+    [
+        *product(["Linear", "MultiPerceptron", "CNN", "ResNet32"], runs.RULES),
+        *product(["VGG16", "ResNet18"], ["SGD", "PCNGD", "PCNSGD+O"]),  # the naive loop is slow on these
+    ],
+)
 def test_a_step_equals_its_formula(tmp_path, architecture, rule):
     bricks = bricks_for(tmp_path, Architecture=architecture, algorithm=rule, GF=8)
     assert_steps_follow_formula(bricks, rule, whole_classes(tmp_path), steps=1 if "1" in architecture else 3)

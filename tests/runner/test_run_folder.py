@@ -261,7 +261,7 @@ def measured(folder):
     return sum(path.read_bytes().count(b"\n") for path in folder.glob("*/*/*/*/metrics.jsonl"))
 
 
-@pytest.mark.parametrize("rule", runs.RULES)
+@pytest.mark.parametrize("rule", ["PCNSGD+O", "PCNSGD+R"])  # the most state; every rule's resuming is tested above
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path, rule):
     chance = random.Random(rule)
     settings = {**BUSY, "momentum": 0, "algorithm": rule, "majority": 40, "steps": 90, "checkpoint_seconds": 0.005}
