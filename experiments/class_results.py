@@ -1,12 +1,16 @@
-"""Prints the tables of docs/results.md and draws its figure, from the scores in experiments/scores."""
+"""Prints the tables of docs/results.md and draws its figures, from the scores in experiments/scores."""
 
+import math
 from pathlib import Path
+from statistics import mean
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+import pcngd
 from benchmarks.tables import markdown
-from experiments.pages import SCORES, mean_and_error, print_tables
+from experiments.pages import SCORES, mean_and_error, print_tables, replace_scores
+from pcngd.report.figures.looks import nth_look
 from pcngd.report.statistics import paired
 
 SET_UPS = ["horse-deer", "automobile-truck", "animals-vehicles", "ten-classes", "superclasses", "hundred-classes"]
@@ -17,15 +21,40 @@ RECALLS = {
     "last_macro_recall": "last step",
 }
 RIVAL = "SGD+O"
+MATCH = ["cross-entropy", "oversampling", "balanced-softmax", "ldam-drw", "mixup-drw", "crt", "PCNSGD", "PCNSGD+O"]
+MATCH_RIVAL = "oversampling"  # the strongest baseline
+WORST_RECALL_GOAL = 0.3
 
 
 def collect(results: Path) -> None:
-    """From the set-ups that have a report there."""
+    """From the set-ups that have a report there, and from the match."""
     for name in SET_UPS:
         if (path := results / name / "report" / "runs.csv").exists():
             runs = pd.read_csv(path).query("best == 1")
             kept = runs[["algorithm", "LR", "replica", "chosen_step", *RECALLS, "recall_drop", "tau"]]
             kept.to_csv(SCORES / f"{name}.csv", index=False, float_format="%.5g")
+    if rows := [match_curves(results / "match" / name) for name in MATCH if (results / "match" / name).exists()]:
+        replace_scores("match", pd.concat(rows), "row")
+
+
+def match_curves(folder: Path) -> pd.DataFrame:
+    """Of the winner's runs on all examples, without the search."""
+    recalls = {"": "test/recall", "shifted_": "shifted/test_recall"}
+    rows = pcngd.load_results(folder, list(recalls.values())).query("valid_from == 'none' and state == 'finished'")
+    curves = pd.DataFrame({"row": folder.name, "LR": rows["LR"], "replica": rows["SampleIndex"], "step": rows["step"]})
+    for prefix, key in recalls.items():
+        curves[f"{prefix}macro"], curves[f"{prefix}worst"] = rows[key].map(mean), rows[key].map(min)
+    return curves
+
+
+def gain(ours: pd.Series, rival: pd.Series) -> str:
+    """The 95% interval of the difference, between scores that are indexed by replica."""
+    low, high = paired(ours.to_dict(), rival.to_dict()).interval
+    return f"{100 * low:+.1f} to {100 * high:+.1f}"
+
+
+def count_or_never(steps: float) -> str:
+    return f"{steps:,.0f}" if math.isfinite(steps) else "never"
 
 
 def set_ups(figure: Figure) -> str:
@@ -34,11 +63,10 @@ def set_ups(figure: Figure) -> str:
         runs = pd.read_csv(SCORES / f"{name}.csv")
         macro = runs.pivot_table("chosen_macro_recall", "replica", "algorithm")
         for rule, own in runs.groupby("algorithm", sort=False):
-            low, high = paired(macro[rule].to_dict(), macro[RIVAL].to_dict()).interval
-            gain = "" if rule == RIVAL else f"{100 * low:+.1f} to {100 * high:+.1f}"
+            lead = "" if rule == RIVAL else gain(macro[rule], macro[RIVAL])
             scores = [mean_and_error(own[column]) for column in [*RECALLS, "recall_drop"]]
-            tau = own["tau"].fillna(float("inf")).median()
-            lines.append([name, str(rule), f"{own['LR'].iloc[0]:g}", gain, *scores, f"{tau:,.0f}"])
+            tau = count_or_never(own["tau"].fillna(math.inf).median())
+            lines.append([name, str(rule), f"{own['LR'].iloc[0]:g}", lead, *scores, tau])
         axes.plot(100 * runs["chosen_macro_recall"], runs["algorithm"], "o", label="as trained")
         axes.plot(100 * runs["chosen_shifted_macro_recall"], runs["algorithm"], "x", label="shifted logits")
         axes.set(title=name, xlabel="test macro recall, %")
@@ -47,5 +75,27 @@ def set_ups(figure: Figure) -> str:
     return markdown(["set-up", "rule", "LR", "gain", *RECALLS.values(), "drop", "τ"], lines)
 
 
+def match(figure: Figure) -> str:
+    curves = pd.read_csv(SCORES / "match.csv")
+    curves.loc[curves["row"] == "crt", "step"] += curves["step"].max()  # it starts where cross-entropy ends
+    last = curves.groupby(["row", "replica"]).last()
+    panels, lines = figure.subplots(1, 2), []
+    for place, name in enumerate(MATCH):
+        own, final = curves[curves["row"] == name], last.loc[name]
+        lead = "" if name == MATCH_RIVAL else gain(final["macro"], last["macro"][MATCH_RIVAL])
+        line = [name, f"{own['LR'].iloc[0]:g}", lead]
+        for macro, worst in (("macro", "worst"), ("shifted_macro", "shifted_worst")):
+            reached = own["step"].where(own[worst] >= WORST_RECALL_GOAL, math.inf).groupby(own["replica"]).min()
+            line += [mean_and_error(final[macro]), mean_and_error(final[worst]), count_or_never(reached.median())]
+        lines.append(line)
+        for axes, key in zip(panels, ("macro", "worst"), strict=True):
+            axes.plot(100 * own.groupby("step")[key].mean(), label=name, **nth_look(place))
+    panels[0].set(xlabel="step", ylabel="test macro recall, %")
+    panels[1].set(xlabel="step", ylabel="test recall of the worst class, %")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    scores = ["macro recall", "worst class", "steps"]
+    return markdown(["row", "LR", "gain", *scores, *(f"shifted: {score}" for score in scores)], lines)
+
+
 if __name__ == "__main__":
-    print_tables(__doc__, collect, [(set_ups, "set-ups", (6.75, 2.4))], [])
+    print_tables(__doc__, collect, [(set_ups, "set-ups", (6.75, 2.4)), (match, "match", (6.75, 3.3))], [])

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import pcngd
 from benchmarks.tables import markdown
-from experiments.pages import SCORES, mean_and_error, print_tables
+from experiments.pages import SCORES, mean_and_error, print_tables, replace_scores
 from pcngd.report.figures.looks import nth_look
 from pcngd.report.statistics import paired
 
@@ -34,15 +34,6 @@ def collect(results: Path) -> None:
         rows = pcngd.load_results(results / "domain-settings", ACCURACIES).query("step > 0")
         names = ["Dataset", "train_domains", "algorithm", "irm_weight", "irm_warmup", "dann_weight", "dann_ramp"]
         replace_scores("domain-settings", rows[[*names, "SampleIndex", *ACCURACIES]], "Dataset")
-
-
-def replace_scores(name: str, scores: pd.DataFrame, part: str) -> None:
-    """A study can be run in parts, so the stored scores of its other parts stay."""
-    path = SCORES / f"{name}.csv"
-    if path.exists():
-        stored = pd.read_csv(path)
-        scores = pd.concat([stored[~stored[part].isin(scores[part])], scores])
-    scores.to_csv(path, index=False, float_format="%.5g")
 
 
 def contest(name: str, way: str = "validation") -> pd.DataFrame:

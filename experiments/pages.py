@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import house_style
@@ -17,6 +18,15 @@ Illustrated = tuple[Callable[[Figure], str], str, tuple[float, float]]
 def mean_and_error(shares: Iterable[float]) -> str:
     found = estimate(shares)
     return f"{100 * found.mean:.1f} ± {100 * found.error:.1f}"
+
+
+def replace_scores(name: str, scores: pd.DataFrame, part: str) -> None:
+    """A study can be run in parts, so the stored scores of its other parts stay."""
+    path = SCORES / f"{name}.csv"
+    if path.exists():
+        stored = pd.read_csv(path)
+        scores = pd.concat([stored[~stored[part].isin(scores[part])], scores])
+    scores.to_csv(path, index=False, float_format="%.5g")
 
 
 def print_tables(
