@@ -4,4 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR100 Imbalance=21.93 BS=60
-compare --classes superclasses
+compare --classes superclasses --tau-threshold 0.15

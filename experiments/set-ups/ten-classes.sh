@@ -4,4 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR10 Imbalance=99.229 BS=60
-compare
+compare --tau-threshold 0.3
