@@ -11,12 +11,12 @@ for problem in "7 automobile,truck" "60 2+3+4+5+6+7,0+1+8+9"; do
     on_all_examples=(--classes "$classes" --imbalance "$ratio" --gradient-sample 50000)
     # What each of the first small steps does to each class's loss.
     FolderName=$results-small-steps Algorithm="GD PCNGD" LR=0.001 BS=256 sweep "${on_all_examples[@]}" \
-        --steps 4 --measure-every 1
+        --steps 3 --measure-every 1
     # p_l: how well a class's part of the batch points along its whole gradient.
     FolderName=$results-projections Algorithm=PCNSGD LR=0.03 sweep "${on_all_examples[@]}" \
-        --steps 1000 --measure-every 250
+        --steps 600 --measure-every 200
 done
 
 # How long SGD's drop lasts, when only the ratio changes.
-FolderName=$results-recovery Algorithm=SGD LR=0.02 Imbalance="7 60" Replicas=${Replicas:-1 5} sweep \
+FolderName=$results-recovery Algorithm=SGD LR=0.02 Imbalance="7 60" sweep \
     --classes automobile,truck --steps 2000 --measurements 30 --even-measurements 40 --train-sample 1000 --gradient-sample 0

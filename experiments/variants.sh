@@ -11,7 +11,6 @@ recipe=(--define "$experiments/variants.py" --momentum 0.9 --schedule cosine --a
         --even-measurements 8 --train-sample 1000 --gradient-sample 0)
 
 Replicas="1 1"
-Algorithm="PCNSGD Tempered Tempered+O Thirds Bisection-batch Bisection-batch+O" sweep "${recipe[@]}"
+Algorithm="SGD+O PCNSGD+O Tempered Tempered+O Thirds+O Bisection-batch+O" sweep "${recipe[@]}"
 Algorithm="ClassMomentum ClassMomentum+O" sweep "${recipe[@]}" --momentum 0
-Algorithm="PCNSGD PCNSGD+O" sweep "${recipe[@]}" --first-rule SGD --first-steps $((steps * 3 / 5))
-Algorithm=SGD Vary="loss=cross-entropy|balanced-softmax" sweep "${recipe[@]}"
+Algorithm=PCNSGD+O sweep "${recipe[@]}" --first-rule SGD --first-steps $((steps * 3 / 5))

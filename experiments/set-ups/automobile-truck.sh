@@ -10,5 +10,5 @@ if [ "$size" = cpu ]; then  # the rules that pass over all examples, which a CPU
     Algorithm=PCNSGD+R sweep --classes automobile,truck --refresh 20 --steps 2000 --measurements 40 \
         --even-measurements 8 "${cheap_measures[@]}"
     FolderName=$FolderName-whole-set Algorithm="GD PCNGD BISECTION" LR=auto:0.1 BS=256 sweep \
-        --classes automobile,truck --steps 120 --measure-every 2 "${cheap_measures[@]}"
+        --classes automobile,truck --steps 80 --measure-every 4 "${cheap_measures[@]}"
 fi
