@@ -9,18 +9,20 @@ from matplotlib.figure import Figure
 
 import pcngd
 from benchmarks.tables import markdown
-from experiments.pages import SCORES, mean_and_error, print_tables, replace_scores
+from experiments.pages import SCORES, mean_and_error, print_tables, replace_scores, store
 from pcngd.report.figures.looks import nth_look
 from pcngd.report.statistics import paired
 
 SET_UPS = ["horse-deer", "automobile-truck", "animals-vehicles", "ten-classes", "superclasses", "hundred-classes"]
+WHOLE_SET = "automobile-truck-whole-set"
 RECALLS = {
     "chosen_macro_recall": "macro recall",
     "chosen_worst_recall": "worst class",
     "chosen_shifted_macro_recall": "shifted logits",
     "last_macro_recall": "last step",
 }
-RIVAL = "SGD+O"
+SET_UP_COLUMNS = ["set-up", "rule", "LR", "gain", *RECALLS.values(), "drop", "τ"]
+BATCH_RULES = ["SGD", "SGD+O", "PCNSGD", "PCNSGD+O"]
 MATCH = ["cross-entropy", "oversampling", "balanced-softmax", "ldam-drw", "mixup-drw", "crt", "PCNSGD", "PCNSGD+O"]
 MATCH_RIVAL = "oversampling"  # the strongest baseline
 WORST_RECALL_GOAL = 0.3
@@ -28,11 +30,10 @@ WORST_RECALL_GOAL = 0.3
 
 def collect(results: Path) -> None:
     """From the set-ups that have a report there, and from the match."""
-    for name in SET_UPS:
+    for name in [*SET_UPS, WHOLE_SET]:
         if (path := results / name / "report" / "runs.csv").exists():
             runs = pd.read_csv(path).query("best == 1")
-            kept = runs[["algorithm", "LR", "replica", "chosen_step", *RECALLS, "recall_drop", "tau"]]
-            kept.to_csv(SCORES / f"{name}.csv", index=False, float_format="%.5g")
+            store(name, runs[["algorithm", "LR", "replica", "chosen_step", *RECALLS, "recall_drop", "tau"]])
     if rows := [match_curves(results / "match" / name) for name in MATCH if (results / "match" / name).exists()]:
         replace_scores("match", pd.concat(rows), "row")
 
@@ -57,22 +58,29 @@ def count_or_never(steps: float) -> str:
     return f"{steps:,.0f}" if math.isfinite(steps) else "never"
 
 
+def set_up_lines(name: str) -> list[list[str]]:
+    runs = pd.read_csv(SCORES / f"{name}.csv")
+    macro = runs.pivot_table("chosen_macro_recall", "replica", "algorithm")
+    rival, lines = "GD" if name == WHOLE_SET else "SGD+O", []
+    for rule, own in runs.groupby("algorithm", sort=False):
+        lead = "" if rule == rival else gain(macro[rule], macro[rival])
+        scores = [mean_and_error(own[column]) for column in [*RECALLS, "recall_drop"]]
+        tau = count_or_never(own["tau"].fillna(math.inf).median())
+        lines.append(["" if lines else name, str(rule), f"{own['LR'].iloc[0]:g}", lead, *scores, tau])
+    return lines
+
+
 def set_ups(figure: Figure) -> str:
-    names, lines = [name for name in SET_UPS if (SCORES / f"{name}.csv").exists()], []
-    for name, axes in zip(names, figure.subplots(1, len(names), sharey=True, squeeze=False)[0], strict=True):
-        runs = pd.read_csv(SCORES / f"{name}.csv")
-        macro = runs.pivot_table("chosen_macro_recall", "replica", "algorithm")
-        for rule, own in runs.groupby("algorithm", sort=False):
-            lead = "" if rule == RIVAL else gain(macro[rule], macro[RIVAL])
-            scores = [mean_and_error(own[column]) for column in [*RECALLS, "recall_drop"]]
-            tau = count_or_never(own["tau"].fillna(math.inf).median())
-            lines.append([name, str(rule), f"{own['LR'].iloc[0]:g}", lead, *scores, tau])
-        axes.plot(100 * runs["chosen_macro_recall"], runs["algorithm"], "o", label="as trained")
-        axes.plot(100 * runs["chosen_shifted_macro_recall"], runs["algorithm"], "x", label="shifted logits")
-        axes.set(title=name, xlabel="test macro recall, %")
-    axes.invert_yaxis()
+    names = [name for name in SET_UPS if (SCORES / f"{name}.csv").exists()]
+    for place, name in enumerate(names):
+        axes = figure.add_subplot(math.ceil(len(names) / 3), 3, place + 1)
+        runs = pd.read_csv(SCORES / f"{name}.csv").set_index("algorithm").loc[BATCH_RULES]
+        axes.plot(100 * runs["chosen_macro_recall"], runs.index, "o", label="as trained")
+        axes.plot(100 * runs["chosen_shifted_macro_recall"], runs.index, "x", label="shifted logits")
+        axes.set(title=name, xlabel="test macro recall, %", ylim=(len(BATCH_RULES) - 0.5, -0.5))
+        axes.tick_params(labelleft=place % 3 == 0)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    return markdown(["set-up", "rule", "LR", "gain", *RECALLS.values(), "drop", "τ"], lines)
+    return markdown(SET_UP_COLUMNS, [line for name in names for line in set_up_lines(name)])
 
 
 def match(figure: Figure) -> str:
@@ -98,4 +106,4 @@ def match(figure: Figure) -> str:
 
 
 if __name__ == "__main__":
-    print_tables(__doc__, collect, [(set_ups, "set-ups", (6.75, 2.4)), (match, "match", (6.75, 3.3))], [])
+    print_tables(__doc__, collect, [(set_ups, "set-ups", (6.75, 3.8)), (match, "match", (6.75, 3.3))], [])

@@ -20,13 +20,17 @@ def mean_and_error(shares: Iterable[float]) -> str:
     return f"{100 * found.mean:.1f} ± {100 * found.error:.1f}"
 
 
+def store(name: str, scores: pd.DataFrame) -> None:
+    scores.to_csv(SCORES / f"{name}.csv", index=False, float_format="%.5g")
+
+
 def replace_scores(name: str, scores: pd.DataFrame, part: str) -> None:
     """A study can be run in parts, so the stored scores of its other parts stay."""
     path = SCORES / f"{name}.csv"
     if path.exists():
         stored = pd.read_csv(path)
         scores = pd.concat([stored[~stored[part].isin(scores[part])], scores])
-    scores.to_csv(path, index=False, float_format="%.5g")
+    store(name, scores)
 
 
 def print_tables(
