@@ -18,7 +18,8 @@ WHOLE_SET = "automobile-truck-whole-set"
 RECALLS = {
     "chosen_macro_recall": "macro recall",
     "chosen_worst_recall": "worst class",
-    "chosen_shifted_macro_recall": "shifted logits",
+    "chosen_shifted_macro_recall": "shifted: macro recall",
+    "chosen_shifted_worst_recall": "shifted: worst class",
     "last_macro_recall": "last step",
 }
 SET_UP_COLUMNS = ["set-up", "rule", "LR", "gain", *RECALLS.values(), "drop", "τ"]
@@ -31,11 +32,19 @@ WORST_RECALL_GOAL = 0.3
 def collect(results: Path) -> None:
     """From the set-ups that have a report there, and from the match."""
     for name in [*SET_UPS, WHOLE_SET]:
-        if (path := results / name / "report" / "runs.csv").exists():
-            runs = pd.read_csv(path).query("best == 1")
-            store(name, runs[["algorithm", "LR", "replica", "chosen_step", *RECALLS, "recall_drop", "tau"]])
+        if (results / name / "report" / "runs.csv").exists():
+            store(name, set_up_scores(results / name))
     if rows := [match_curves(results / "match" / name) for name in MATCH if (results / "match" / name).exists()]:
         replace_scores("match", pd.concat(rows), "row")
+
+
+def set_up_scores(folder: Path) -> pd.DataFrame:
+    """The report's scores at each rule's chosen rate, and the worst class after shifting, which it lacks."""
+    runs = pd.read_csv(folder / "report" / "runs.csv").query("best == 1")
+    recalls = pcngd.load_results(folder, ["shifted/test_recall"]).set_index(["folder", "step"])["shifted/test_recall"]
+    chosen = zip(runs["folder"], runs["chosen_shifted_step"], strict=True)
+    runs["chosen_shifted_worst_recall"] = [min(recalls[place]) for place in chosen]
+    return runs[["algorithm", "LR", "replica", "chosen_step", *RECALLS, "recall_drop", "tau"]]
 
 
 def match_curves(folder: Path) -> pd.DataFrame:
@@ -61,10 +70,11 @@ def count_or_never(steps: float) -> str:
 def set_up_lines(name: str) -> list[list[str]]:
     runs = pd.read_csv(SCORES / f"{name}.csv")
     macro = runs.pivot_table("chosen_macro_recall", "replica", "algorithm")
-    rival, lines = "GD" if name == WHOLE_SET else "SGD+O", []
+    rival = "GD" if name == WHOLE_SET else "SGD+O"
+    lines: list[list[str]] = []
     for rule, own in runs.groupby("algorithm", sort=False):
         lead = "" if rule == rival else gain(macro[rule], macro[rival])
-        scores = [mean_and_error(own[column]) for column in [*RECALLS, "recall_drop"]]
+        scores = [mean_and_error(own[column]) if column in own else "" for column in [*RECALLS, "recall_drop"]]
         tau = count_or_never(own["tau"].fillna(math.inf).median())
         lines.append(["" if lines else name, str(rule), f"{own['LR'].iloc[0]:g}", lead, *scores, tau])
     return lines
