@@ -1,4 +1,5 @@
 # How the rules are compared on each of the authors' set-ups. Arguments are the options that make the data.
+# On a CPU, Rules="SGD SGD+O" runs only those.
 
 # shellcheck source=experiments/study.sh
 . "$(dirname -- "${BASH_SOURCE[0]}")/../study.sh"
@@ -7,7 +8,7 @@ cheap_measures=(--train-sample 1000 --gradient-sample 0)
 
 compare() {
     if [ "$size" = cpu ]; then
-        Algorithm="SGD SGD+O PCNSGD PCNSGD+O" sweep --steps 2000 --measurements 16 --even-measurements 8 \
+        Algorithm=${Rules:-SGD SGD+O PCNSGD PCNSGD+O} sweep --steps 2000 --measurements 16 --even-measurements 8 \
             "${cheap_measures[@]}" "$@"
     else
         for network in "CNN 0" "VGG16 16" "ResNet18 16"; do
