@@ -93,6 +93,10 @@ def set_ups(figure: Figure) -> str:
     return markdown(SET_UP_COLUMNS, [line for name in names for line in set_up_lines(name)])
 
 
+def whole_set() -> str:
+    return markdown(SET_UP_COLUMNS[1:], [line[1:] for line in set_up_lines(WHOLE_SET)])
+
+
 def match(figure: Figure) -> str:
     curves = pd.read_csv(SCORES / "match.csv")
     curves.loc[curves["row"] == "crt", "step"] += curves["step"].max()  # it starts where cross-entropy ends
@@ -116,4 +120,4 @@ def match(figure: Figure) -> str:
 
 
 if __name__ == "__main__":
-    print_tables(__doc__, collect, [(set_ups, "set-ups", (6.75, 3.8)), (match, "match", (6.75, 3.3))], [])
+    print_tables(__doc__, collect, [(set_ups, "set-ups", (6.75, 3.8)), (match, "match", (6.75, 3.3))], [whole_set])
