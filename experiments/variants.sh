@@ -11,6 +11,10 @@ recipe=(--define "$experiments/variants.py" --momentum 0.9 --schedule cosine --a
         --even-measurements 8 --train-sample 1000 --gradient-sample 0)
 
 Replicas="1 1"
-Algorithm="SGD+O PCNSGD+O Tempered Tempered+O Thirds+O Bisection-batch+O" sweep "${recipe[@]}"
+Algorithm="SGD+O PCNSGD+O Tempered+O Thirds+O Bisection-batch+O" sweep "${recipe[@]}"
+Algorithm=Tempered LR=auto:0.003 sweep "${recipe[@]}"  # from the usual start, its search is trapped at 0.03
 Algorithm="ClassMomentum ClassMomentum+O" sweep "${recipe[@]}" --momentum 0
 Algorithm=PCNSGD+O sweep "${recipe[@]}" --first-rule SGD --first-steps $((steps * 3 / 5))
+
+# The variant that did best in both macro recall and the worst class meets the match's leaders, on fresh seeds.
+Replicas="2 4" Algorithm="SGD+O PCNSGD+O Tempered+O" sweep "${recipe[@]}"
