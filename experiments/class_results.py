@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 import pcngd
 from benchmarks.tables import markdown
-from experiments.pages import SCORES, mean_and_error, print_tables, replace_scores, store
+from experiments import variant_results
+from experiments.pages import SCORES, gain, mean_and_error, print_tables, replace_scores, store
 from pcngd.report.figures.looks import nth_look
-from pcngd.report.statistics import paired
 
 SET_UPS = ["horse-deer", "automobile-truck", "animals-vehicles", "ten-classes", "superclasses", "hundred-classes"]
 WHOLE_SET = "automobile-truck-whole-set"
@@ -30,12 +30,13 @@ WORST_RECALL_GOAL = 0.3
 
 
 def collect(results: Path) -> None:
-    """From the set-ups that have a report there, and from the match."""
+    """From the set-ups that have a report there, and from the other studies."""
     for name in [*SET_UPS, WHOLE_SET]:
         if (results / name / "report" / "runs.csv").exists():
             store(name, set_up_scores(results / name))
     if rows := [match_curves(results / "match" / name) for name in MATCH if (results / "match" / name).exists()]:
         replace_scores("match", pd.concat(rows), "row")
+    variant_results.collect(results)
 
 
 def set_up_scores(folder: Path) -> pd.DataFrame:
@@ -55,12 +56,6 @@ def match_curves(folder: Path) -> pd.DataFrame:
     for prefix, key in recalls.items():
         curves[f"{prefix}macro"], curves[f"{prefix}worst"] = rows[key].map(mean), rows[key].map(min)
     return curves
-
-
-def gain(ours: pd.Series, rival: pd.Series) -> str:
-    """The 95% interval of the difference, between scores that are indexed by replica."""
-    low, high = paired(ours.to_dict(), rival.to_dict()).interval
-    return f"{100 * low:+.1f} to {100 * high:+.1f}"
 
 
 def count_or_never(steps: float) -> str:
@@ -120,4 +115,5 @@ def match(figure: Figure) -> str:
 
 
 if __name__ == "__main__":
-    print_tables(__doc__, collect, [(set_ups, "set-ups", (6.75, 3.8)), (match, "match", (6.75, 3.3))], [whole_set])
+    illustrated = [(set_ups, "set-ups", (6.75, 3.8)), (match, "match", (6.75, 3.3))]
+    print_tables(__doc__, collect, illustrated, [whole_set, variant_results.table])

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from pcngd.report.figures.canvas import house_style
-from pcngd.report.statistics import estimate
+from pcngd.report.statistics import estimate, paired
 
 SCORES = Path(__file__).parent / "scores"
 # Draws on a figure and returns its table; the file's name; its size in inches.
@@ -18,6 +18,12 @@ Illustrated = tuple[Callable[[Figure], str], str, tuple[float, float]]
 def mean_and_error(shares: Iterable[float]) -> str:
     found = estimate(shares)
     return f"{100 * found.mean:.1f} ± {100 * found.error:.1f}"
+
+
+def gain(ours: pd.Series, rival: pd.Series) -> str:
+    """The 95% interval of the difference, between scores that are indexed by replica."""
+    low, high = paired(ours.to_dict(), rival.to_dict()).interval
+    return f"{100 * low:+.1f} to {100 * high:+.1f}"
 
 
 def store(name: str, scores: pd.DataFrame) -> None:
