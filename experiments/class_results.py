@@ -22,7 +22,7 @@ RECALLS = {
     "chosen_shifted_worst_recall": "shifted: worst class",
     "last_macro_recall": "last step",
 }
-SET_UP_COLUMNS = ["set-up", "rule", "LR", "gain", *RECALLS.values(), "drop", "τ"]
+RULE_COLUMNS = ["rule", "LR", "gain", *RECALLS.values(), "drop", "τ"]
 BATCH_RULES = ["SGD", "SGD+O", "PCNSGD", "PCNSGD+O"]
 MATCH = ["cross-entropy", "oversampling", "balanced-softmax", "ldam-drw", "mixup-drw", "crt", "PCNSGD", "PCNSGD+O"]
 MATCH_RIVAL = "oversampling"  # the strongest baseline
@@ -62,22 +62,24 @@ def count_or_never(steps: float) -> str:
     return f"{steps:,.0f}" if math.isfinite(steps) else "never"
 
 
-def set_up_lines(name: str) -> list[list[str]]:
+def rule_lines(name: str, rival: str) -> list[list[str]]:
     runs = pd.read_csv(SCORES / f"{name}.csv")
     macro = runs.pivot_table("chosen_macro_recall", "replica", "algorithm")
-    rival = "GD" if name == WHOLE_SET else "SGD+O"
-    lines: list[list[str]] = []
+    lines = []
     for rule, own in runs.groupby("algorithm", sort=False):
         lead = "" if rule == rival else gain(macro[rule], macro[rival])
         scores = [mean_and_error(own[column]) if column in own else "" for column in [*RECALLS, "recall_drop"]]
         tau = count_or_never(own["tau"].fillna(math.inf).median())
-        lines.append(["" if lines else name, str(rule), f"{own['LR'].iloc[0]:g}", lead, *scores, tau])
+        lines.append([str(rule), f"{own['LR'].iloc[0]:g}", lead, *scores, tau])
     return lines
 
 
 def set_ups(figure: Figure) -> str:
     names = [name for name in SET_UPS if (SCORES / f"{name}.csv").exists()]
+    lines = []
     for place, name in enumerate(names):
+        first, *others = rule_lines(name, rival="SGD+O")
+        lines += [[name, *first], *(["", *line] for line in others)]
         axes = figure.add_subplot(math.ceil(len(names) / 3), 3, place + 1)
         runs = pd.read_csv(SCORES / f"{name}.csv").set_index("algorithm").loc[BATCH_RULES]
         axes.plot(100 * runs["chosen_macro_recall"], runs.index, "o", label="as trained")
@@ -85,11 +87,11 @@ def set_ups(figure: Figure) -> str:
         axes.set(title=name, xlabel="test macro recall, %", ylim=(len(BATCH_RULES) - 0.5, -0.5))
         axes.tick_params(labelleft=place % 3 == 0)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
-    return markdown(SET_UP_COLUMNS, [line for name in names for line in set_up_lines(name)])
+    return markdown(["set-up", *RULE_COLUMNS], lines)
 
 
 def whole_set() -> str:
-    return markdown(SET_UP_COLUMNS[1:], [line[1:] for line in set_up_lines(WHOLE_SET)])
+    return markdown(RULE_COLUMNS, rule_lines(WHOLE_SET, rival="GD"))
 
 
 def match(figure: Figure) -> str:

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 
 import pcngd
 from benchmarks.tables import markdown
-from experiments.pages import SCORES, mean_and_error, print_tables
-from pcngd.report.statistics import paired
+from experiments.pages import SCORES, gain, mean_and_error, print_tables
 
 EPSILON = 0.005  # how near to its optimum the objective on w8a must come
 RUN = ["LR", "replica", "state"]
@@ -33,15 +32,14 @@ def collect(results: Path) -> None:
 def skewed_clients(figure: Figure) -> str:
     runs = pd.read_csv(SCORES / "skewed_clients.csv").query("best == 1")
     runs["method"] = runs["method"].str.replace(", (local steps|participation) [0-9.]+", "", regex=True)
-    plain = runs.query("method == 'FedAvg'").set_index("replica")["chosen_macro_recall"].to_dict()
+    plain = runs.query("method == 'FedAvg'").set_index("replica")["chosen_macro_recall"]
     panels, lines = figure.subplots(1, 2, sharey=True), []
     for method, own in runs.groupby("method", sort=False):
         first, recalls = own.iloc[0], [own[f"chosen_{key}_recall"] for key in ("macro", "worst", "shifted_macro")]
-        low, high = paired(own.set_index("replica")["chosen_macro_recall"].to_dict(), plain).interval
         macro, worst, shifted = map(mean_and_error, recalls)
         rate = f"{first['LR']:g}" + ("" if math.isnan(first["prox_mu"]) else f", μ {first['prox_mu']:g}")
-        gain = "" if method == "FedAvg" else f"{100 * low:+.1f} to {100 * high:+.1f}"
-        lines.append([str(method), rate, macro, gain, worst, shifted, f"{own['last_bytes_up'].mean() / 1e6:,.0f}"])
+        lead = "" if method == "FedAvg" else gain(own.set_index("replica")["chosen_macro_recall"], plain)
+        lines.append([str(method), rate, macro, lead, worst, shifted, f"{own['last_bytes_up'].mean() / 1e6:,.0f}"])
         for axes, values in zip(panels, recalls, strict=False):
             axes.plot(100 * values, [method] * len(values), "o", color="C0", alpha=0.7)
     panels[0].invert_yaxis()
