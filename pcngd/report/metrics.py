@@ -44,6 +44,7 @@ CURVES = {
     **{f"{split}/{key}": Column(SHARE, required=True) for split in SPLITS for key in ("accuracy", "macro_recall")},
     **dict.fromkeys(["test/macro_average_precision", "test/macro_roc_auc"], Column(SHARE)),
     **dict.fromkeys(["shifted/valid_macro_recall", "shifted/test_macro_recall"], Column(SHARE)),
+    "shifted/test_recall": Column(SHARE, (CLASSES,)),
     **dict.fromkeys(["epoch", "seconds", "examples", "shifted/tau"], Column(NUMBER)),
     **dict.fromkeys(["grad/norm", "grad/projection"], Column(NUMBER, (CLASSES,))),
     COSINES: Column(NUMBER, (CLASSES, CLASSES)),
@@ -185,6 +186,7 @@ def _own_curve(values: list[Any]) -> Array | None:
 def _derived(curves: dict[str, Array], counts: Sequence[int]) -> dict[str, Array]:
     recall, sizes = curves["test/recall"], np.array(counts)
     derived = {f"{split}/worst_recall": np.fmin.reduce(curves[f"{split}/recall"], 1) for split in ("valid", "test")}
+    derived["shifted/test_worst_recall"] = np.fmin.reduce(curves["shifted/test_recall"], 1)
     derived["test/rare_recall"] = recall[:, rarest(counts)]
     for name, (fewest, most) in SHOTS.items():
         derived[f"test/{name}_shot_recall"] = mean_of_known(recall[:, (fewest <= sizes) & (sizes <= most)], 1)

@@ -59,6 +59,7 @@ def results(problem: Problem) -> Iterator[Row]:
         row[lead, "validation"] = score(best, "chosen_valid_macro_recall")
         row |= {(lead, name): score(best, CHOSEN + result) for result, name in scores.items()}
         row["logits shifted", "macro recall"] = score(best, "chosen_shifted_macro_recall")
+        row["logits shifted", "worst-class recall"] = score(best, "chosen_shifted_worst_recall")
         for result, name in list(scores.items())[:2] if chooses else ():
             row["at the last step", name] = score(best, result)
         yield row

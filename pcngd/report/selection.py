@@ -30,6 +30,7 @@ SCORES = {
 SHIFTED_SCORES = {
     "shifted_valid_macro_recall": "shifted/valid_macro_recall",
     "shifted_macro_recall": "shifted/test_macro_recall",
+    "shifted_worst_recall": "shifted/test_worst_recall",
     "shifted_tau": "shifted/tau",
 }
 SPENT = {"examples": "examples", "seconds": "seconds"}

@@ -74,6 +74,15 @@ def test_shifted_logits_choose_their_own_step_on_validation(tmp_path):
     assert numbers(table(tmp_path, "runs.csv")[0], *columns) == [2, 1, 0.8, 0.95]
 
 
+def test_the_shifted_worst_class_is_that_of_the_shifted_step_and_skips_an_absent_class(tmp_path):
+    recalls = [[0.5, 0.5, None], [0.9, 0.7, None], [0.2, 1, None]]
+    shifted = curves(shifted_valid_macro_recall=[0.5, 0.9, 0.85], shifted_test_recall=recalls)
+    write_run(tmp_path, names="abc", measured=(0, 1, 2), edit=shifted)
+    report(tmp_path, "--figures", "none")
+    row = table(tmp_path, "runs.csv")[0]
+    assert numbers(row, "chosen_shifted_worst_recall", "last_shifted_worst_recall") == [0.7, 0.2]
+
+
 def test_shot_groups_end_at_20_and_100_examples(tmp_path):
     recall, counts = [0.9, 0.8, 0.6, 0.3, 0.1], [101, 100, 20, 19, 1]
     write_run(tmp_path, names="abcde", own_config={"class_counts": counts}, edit=curves(test_recall=[recall] * 4))
