@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import pcngd
 from benchmarks.tables import markdown
-from experiments import variant_results
+from experiments import theory_results, variant_results
 from experiments.pages import SCORES, gain, mean_and_error, print_tables, replace_scores, store
 from pcngd.report.figures.looks import nth_look
 
@@ -37,14 +37,12 @@ def collect(results: Path) -> None:
     if rows := [match_curves(results / "match" / name) for name in MATCH if (results / "match" / name).exists()]:
         replace_scores("match", pd.concat(rows), "row")
     variant_results.collect(results)
+    theory_results.collect(results)
 
 
 def set_up_scores(folder: Path) -> pd.DataFrame:
-    """The report's scores at each rule's chosen rate, and the worst class after shifting, which it lacks."""
+    """The report's scores at each rule's chosen rate."""
     runs = pd.read_csv(folder / "report" / "runs.csv").query("best == 1")
-    recalls = pcngd.load_results(folder, ["shifted/test_recall"]).set_index(["folder", "step"])["shifted/test_recall"]
-    chosen = zip(runs["folder"], runs["chosen_shifted_step"], strict=True)
-    runs["chosen_shifted_worst_recall"] = [min(recalls[place]) for place in chosen]
     return runs[["algorithm", "LR", "replica", "chosen_step", *RECALLS, "recall_drop", "tau"]]
 
 
@@ -118,4 +116,4 @@ def match(figure: Figure) -> str:
 
 if __name__ == "__main__":
     illustrated = [(set_ups, "set-ups", (6.75, 3.8)), (match, "match", (6.75, 3.3))]
-    print_tables(__doc__, collect, illustrated, [whole_set, variant_results.table])
+    print_tables(__doc__, collect, illustrated, [whole_set, variant_results.table, theory_results.claims])

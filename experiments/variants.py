@@ -40,5 +40,5 @@ def thirds(groups: Any) -> Tensor:
 for suffix, batches in {"": proportional_with_every_class, "+O": oversampled}.items():
     RULES[f"ClassMomentum{suffix}"] = ClassMomentum(batches)
     RULES[f"Tempered{suffix}"] = Rule(batches, tempered)
-    RULES[f"Thirds{suffix}"] = Rule(batches, thirds)
-    RULES[f"Bisection-batch{suffix}"] = Rule(batches, bisection)
+RULES["Thirds+O"] = Rule(oversampled, thirds)
+RULES["Bisection-batch+O"] = Rule(oversampled, bisection)
