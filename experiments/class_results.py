@@ -66,7 +66,7 @@ def rule_lines(name: str, rival: str) -> list[list[str]]:
     lines = []
     for rule, own in runs.groupby("algorithm", sort=False):
         lead = "" if rule == rival else gain(macro[rule], macro[rival])
-        scores = [mean_and_error(own[column]) if column in own else "" for column in [*RECALLS, "recall_drop"]]
+        scores = [mean_and_error(own[column]) for column in [*RECALLS, "recall_drop"]]
         tau = count_or_never(own["tau"].fillna(math.inf).median())
         lines.append([str(rule), f"{own['LR'].iloc[0]:g}", lead, *scores, tau])
     return lines

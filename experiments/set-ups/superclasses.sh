@@ -4,4 +4,9 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR100 Imbalance=21.93 BS=60
-compare --classes superclasses --tau-threshold 0.15
+problem=(--classes superclasses --tau-threshold 0.15)
+compare "${problem[@]}"
+
+if [ "$size" = cpu ]; then  # the search gives SGD a rate at which only the first replica trains well
+    Rules=SGD LR=0.03 compare "${problem[@]}"
+fi
