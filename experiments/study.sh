@@ -5,8 +5,9 @@
 # and goes on where it stopped. FolderName, Jobs, LR and Replicas ("1 3") may be set in the environment.
 
 experiments=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+[[ ${2:-} != -* ]] || set -- "$1" cpu "${@:2}"
 size=${2:-cpu}
-if [ $# -eq 0 ] || [[ $size != [cg]pu ]]; then
+if [[ ${1:--} = -* || $size != [cg]pu ]]; then
     echo "usage: $0 DataFolder [cpu|gpu] [options]" >&2 && exit 2
 fi
 export DataFolder=$1 Seed=2023 Architecture=CNN LR=${LR:-auto} GF=0 DP=0
