@@ -60,10 +60,10 @@ def claims() -> str:
         columns[f"{ratio:g}:1"] = {
             "small steps that lower both losses: GD": count(both_fell["GD"]),
             "… PCNGD": count(both_fell["PCNGD"]),
-            "GD's changes of loss that 1 + C·cos α foretells": count((plain["criterion"] > 0) == plain["fell"]),
+            "GD's changes of loss whose sign 1 + C·cos α predicts": count((plain["criterion"] > 0) == plain["fell"]),
             "PCNSGD's p_l, in percent: majority": mean_and_error(projected["majority"]),
             "… minority": mean_and_error(projected["minority"]),
-            "steps for which SGD raises the minority's loss": ", ".join(f"{one:,.0f}" for one in sorted(lengths)),
+            "steps for which SGD raises the minority's loss": "; ".join(f"{one:,.0f}" for one in sorted(lengths)),
         }
     table = pd.DataFrame(columns).reset_index(names="measure")
     return markdown(list(table.columns), table.to_numpy().tolist())
