@@ -73,12 +73,11 @@ def rule_lines(name: str, rival: str) -> list[list[str]]:
 
 
 def set_ups(figure: Figure) -> str:
-    names = [name for name in SET_UPS if (SCORES / f"{name}.csv").exists()]
     lines = []
-    for place, name in enumerate(names):
+    for place, name in enumerate(SET_UPS):
         first, *others = rule_lines(name, rival="SGD+O")
         lines += [[name, *first], *(["", *line] for line in others)]
-        axes = figure.add_subplot(math.ceil(len(names) / 3), 3, place + 1)
+        axes = figure.add_subplot(math.ceil(len(SET_UPS) / 3), 3, place + 1)
         runs = pd.read_csv(SCORES / f"{name}.csv").set_index("algorithm").loc[BATCH_RULES]
         axes.plot(100 * runs["chosen_macro_recall"], runs.index, "o", label="as trained")
         axes.plot(100 * runs["chosen_shifted_macro_recall"], runs.index, "x", label="shifted logits")

@@ -4,4 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR100 Imbalance=95.426 BS=200
-compare --tau-threshold 0.03
+compare --tau-threshold 0.15
