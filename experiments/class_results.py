@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import pcngd
 from benchmarks.tables import markdown
 from experiments import theory_results, variant_results
-from experiments.pages import SCORES, gain, mean_and_error, print_tables, replace_scores, store
+from experiments.pages import SCORES, gain, mean_and_error, print_tables, replace_scores
 from pcngd.report.figures.looks import nth_look
 
 SET_UPS = ["horse-deer", "automobile-truck", "animals-vehicles", "ten-classes", "superclasses", "hundred-classes"]
@@ -33,7 +33,7 @@ def collect(results: Path) -> None:
     """From the set-ups that have a report there, and from the other studies."""
     for name in [*SET_UPS, WHOLE_SET]:
         if (results / name / "report" / "runs.csv").exists():
-            store(name, set_up_scores(results / name))
+            replace_scores(name, set_up_scores(results / name), "algorithm")
     if rows := [match_curves(results / "match" / name) for name in MATCH if (results / "match" / name).exists()]:
         replace_scores("match", pd.concat(rows), "row")
     variant_results.collect(results)

@@ -31,12 +31,11 @@ def store(name: str, scores: pd.DataFrame) -> None:
 
 
 def replace_scores(name: str, scores: pd.DataFrame, part: str) -> None:
-    """A study can be run in parts, so the stored scores of its other parts stay."""
+    """A study can be run in parts, so the stored scores of its other parts stay, and all keep their places."""
     path = SCORES / f"{name}.csv"
-    if path.exists():
-        stored = pd.read_csv(path)
-        scores = pd.concat([stored[~stored[part].isin(scores[part])], scores])
-    store(name, scores)
+    tables = [pd.read_csv(path), scores] if path.exists() else [scores]
+    newest = {value: rows for table in tables for value, rows in table.groupby(part, sort=False, dropna=False)}
+    store(name, pd.concat(newest.values()))
 
 
 def print_tables(

@@ -7,6 +7,6 @@ export Dataset=CIFAR10 Imbalance=60 BS=64
 classes=(--classes "2+3+4+5+6+7,0+1+8+9")
 compare "${classes[@]}"
 
-if [ "$size" = cpu ]; then  # the search gives SGD an unstable rate, for its lucky peaks
+if on_cpu_with SGD; then  # the search gives SGD an unstable rate, for its lucky peaks
     Rules=SGD LR=0.1 compare "${classes[@]}"
 fi

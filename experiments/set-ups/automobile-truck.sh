@@ -6,7 +6,7 @@
 export Dataset=CIFAR10 Imbalance=7 BS=64
 compare --classes automobile,truck --measurements 40
 
-if [ "$size" = cpu ]; then  # the rules that pass over all examples, which a CPU affords only here
+if [[ $size = cpu && -z ${Rules:-} ]]; then  # the rules that pass over all examples, which a CPU affords only here
     Algorithm=PCNSGD+R sweep --classes automobile,truck --refresh 20 --steps 2000 --measurements 40 \
         --even-measurements 8 "${cheap_measures[@]}"
     FolderName=$FolderName-whole-set Algorithm="GD PCNGD BISECTION" LR=auto:0.1 BS=256 sweep \

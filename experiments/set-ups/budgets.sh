@@ -6,6 +6,8 @@
 
 cheap_measures=(--train-sample 1000 --gradient-sample 0)
 
+on_cpu_with() { [[ $size = cpu && " ${Rules:-$1} " = *" $1 "* ]]; }
+
 compare() {
     if [ "$size" = cpu ]; then
         Algorithm=${Rules:-SGD SGD+O PCNSGD PCNSGD+O} sweep --steps 2000 --measurements 16 --even-measurements 8 \

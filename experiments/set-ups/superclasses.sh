@@ -7,6 +7,6 @@ export Dataset=CIFAR100 Imbalance=21.93 BS=60
 problem=(--classes superclasses --tau-threshold 0.15)
 compare "${problem[@]}"
 
-if [ "$size" = cpu ]; then  # the search gives SGD a rate at which only the first replica trains well
+if on_cpu_with SGD; then  # the search gives SGD a rate at which only the first replica trains well
     Rules=SGD LR=0.03 compare "${problem[@]}"
 fi
