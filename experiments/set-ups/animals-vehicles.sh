@@ -10,3 +10,6 @@ compare "${classes[@]}"
 if on_cpu_with SGD; then  # the search gives SGD an unstable rate, for its lucky peaks
     Rules=SGD LR=0.1 compare "${classes[@]}"
 fi
+if on_cpu_with PCNSGD; then  # the search stays among small rates, which all end at chance
+    Rules=PCNSGD LR="0.3 1 3" compare "${classes[@]}"
+fi
