@@ -9,6 +9,9 @@ compare --classes automobile,truck --measurements 40
 if [[ $size = cpu && -z ${Rules:-} ]]; then  # the rules that pass over all examples, which a CPU affords only here
     Algorithm=PCNSGD+R sweep --classes automobile,truck --refresh 20 --steps 2000 --measurements 40 \
         --even-measurements 8 "${cheap_measures[@]}"
-    FolderName=$FolderName-whole-set Algorithm="GD PCNGD BISECTION" LR=auto:0.1 BS=256 sweep \
-        --classes automobile,truck --steps 80 --measure-every 4 "${cheap_measures[@]}"
+    export FolderName=$FolderName-whole-set BS=256
+    whole_set=(--classes automobile,truck --steps 80 --measure-every 4 "${cheap_measures[@]}")
+    Algorithm="GD PCNGD BISECTION" LR=auto:0.1 sweep "${whole_set[@]}"
+    # The search gives BISECTION an unstable rate, because the first replica stalls at the stable ones.
+    Algorithm=BISECTION LR="0.01 0.03" sweep "${whole_set[@]}"
 fi
