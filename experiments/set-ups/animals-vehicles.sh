@@ -7,9 +7,5 @@ export Dataset=CIFAR10 Imbalance=60 BS=64
 classes=(--classes "2+3+4+5+6+7,0+1+8+9")
 compare "${classes[@]}"
 
-if on_cpu_with SGD; then  # the search gives SGD an unstable rate, for its lucky peaks
-    Rules=SGD LR=0.1 compare "${classes[@]}"
-fi
-if on_cpu_with PCNSGD; then  # the search stays among small rates, which all end at chance
-    Rules=PCNSGD LR="0.3 1 3" compare "${classes[@]}"
-fi
+add_rates SGD 0.1 "${classes[@]}"  # the search gives it an unstable rate, for its lucky peaks
+add_rates PCNSGD "0.3 1 3" "${classes[@]}"  # the search stays among small rates, which all end at chance

@@ -6,8 +6,6 @@
 
 cheap_measures=(--train-sample 1000 --gradient-sample 0)
 
-on_cpu_with() { [[ $size = cpu && " ${Rules:-$1} " = *" $1 "* ]]; }
-
 compare() {
     if [ "$size" = cpu ]; then
         Algorithm=${Rules:-SGD SGD+O PCNSGD PCNSGD+O} sweep --steps 2000 --measurements 16 --even-measurements 8 \
@@ -20,5 +18,12 @@ compare() {
             FolderName=$FolderName-whole-set Algorithm="GD PCNGD BISECTION" BS=1024 sweep --steps 3000 \
                 --measurements 60 --even-measurements 40 "$@"
         done
+    fi
+}
+
+# add_rates RULE "RATES" [options], where the CPU's search chose badly for that rule.
+add_rates() {
+    if [[ $size = cpu && " ${Rules:-$1} " = *" $1 "* ]]; then
+        Rules=$1 LR=$2 compare "${@:3}"
     fi
 }

@@ -7,6 +7,4 @@ export Dataset=CIFAR100 Imbalance=21.93 BS=60
 problem=(--classes superclasses --tau-threshold 0.15)
 compare "${problem[@]}"
 
-if on_cpu_with SGD; then  # the search gives SGD a rate at which only the first replica trains well
-    Rules=SGD LR=0.03 compare "${problem[@]}"
-fi
+add_rates SGD 0.03 "${problem[@]}"  # the search gives it a rate at which only the first replica trains well
