@@ -90,6 +90,26 @@ class ClientOptions(Options):
         False, "draw the noise and the clients from the system's randomness, so that no run repeats", only=NOISY
     )
 
+    def is_private(self) -> bool:
+        """Whether the run reports an ε."""
+        return bool(self.noise and self.secret_noise)
+
+    def values(self) -> dict[str, Any]:
+        """`private` is stored with the options: only a run that has it is credited with its ε."""
+        return super().values() | {"private": self.is_private()}
+
+    def configure(self, data: Any) -> None:
+        """Tells the `DataOptions` what the clients need of the data."""
+        data.client_column = self.client_column()
+        data.private = self.is_private()
+        if data.private and data.Dataset == "ClientFolder":
+            if data.valid_from == "train":
+                raise BadInput(
+                    "a run that reports an ε may not choose a step or a setting on the clients' own examples; "
+                    "leave out --valid-from train."
+                )
+            data.valid_from = "none"
+
     def client_column(self) -> str | None:
         kind, _, name = self.partition.partition(":")
         return name if kind == "column" else None
