@@ -19,7 +19,7 @@ from pcngd.runner.progress import Progress, closing_table
 from pcngd.runner.provenance import check_unedited, surroundings_digest
 from pcngd.runner.settings import Settings
 from pcngd.store import files
-from pcngd.store.folder import RunFolder, Stored, load_tensors
+from pcngd.store.folder import RunFolder, Stored
 from pcngd.store.measures import Row, best_row, measurements_since_best
 
 # A GPU is asked whether the run has diverged only this often, since the host must wait for the answer.
@@ -33,12 +33,18 @@ class RunRecord:
     def __init__(
         self, settings: Settings, measurer: Measurer, folder: RunFolder, config: dict[str, Any], rows: list[Row]
     ) -> None:
-        self.settings, self.options, self.folder, self.config, self.rows = settings, settings.run, folder, config, rows
-        self.measurer, self.trainer, self.machine = measurer, measurer.trainer, measurer.trainer.machine
+        self.settings = settings
+        self.options = settings.run
+        self.folder = folder
+        self.config = config
+        self.rows = rows
+        self.measurer = measurer
+        self.trainer = measurer.trainer
+        self.machine = measurer.trainer.machine
         self.writes = self.machine.rank == 0
         self.dashboards = Dashboards(settings, folder.path, config)
         self.trainer.algorithm_states()  # refuses a state that cannot be saved, before any folder is made
-        self._surroundings = {one.name: surroundings_digest(one) for one in settings.algorithms.values()}
+        self._surroundings = {rule.name: surroundings_digest(rule) for rule in settings.algorithms.values()}
         self.has_work = False
         self.seconds = 0.0  # spent in steps
         self._signal: int | None = None
@@ -72,23 +78,28 @@ class RunRecord:
             yield
             self._finish()
         if not self._is_paused():
-            data = self.trainer.data
-            say(closing_table(self.rows, data.names, data.counts, Path(self.options.FolderName)))
-            for path in data.preprocessing.get("unlabelled", ()):
-                words = [sys.executable, "-m", "pcngd", "predict", str(self.folder.path.absolute()), path]
-                say(f"Predict the file without labels: {shlex.join(words)}")
+            self._say_results()
+
+    def _say_results(self) -> None:
+        data = self.trainer.data
+        say(closing_table(self.rows, data.names, data.counts, Path(self.options.FolderName)))
+        for path in data.preprocessing.get("unlabelled", ()):
+            words = [sys.executable, "-m", "pcngd", "predict", str(self.folder.path.absolute()), path]
+            say(f"Predict the file without labels: {shlex.join(words)}")
 
     def remaining_steps(self) -> Iterator[int]:
         step = self.trainer.step
         while self.has_work and step < self.trainer.budget and not (self._has_stalled() or self._is_paused()):
             self._between_steps()
             # A caller that skips an update must not loop for ever.
-            yield (step := max(step + 1, self.trainer.next_step()))
+            step = max(step + 1, self.trainer.next_step())
+            yield step
             self.progress.advance(self.trainer.step)
 
     def measure_if_due(self, is_last: bool = False) -> Row | None:
         """The new measurement; None if none is due, or if the folder already holds this step's."""
-        step, last_measured = self.trainer.step, self.rows[-1]["step"] if self.rows else -1
+        step = self.trainer.step
+        last_measured = self.rows[-1]["step"] if self.rows else -1
         if not self.has_work or not (is_last or self.measurer.is_due() or step == last_measured):
             return None
         self.checkpoint()
@@ -111,13 +122,17 @@ class RunRecord:
 
     def _keep_if_best(self, row: Row) -> None:
         """Before the row is written: a run that is killed in between measures this step again."""
-        is_best, validation = best_row([*self.rows, row]) is row, self.measurer.validation
+        is_best = best_row([*self.rows, row]) is row
         if is_best:
             self.folder.save(files.BEST, self.trainer.plain_weights())
-        path, scores = self.folder.path / files.VALIDATION, validation.log_probabilities if validation else None
-        if validation and scores is not None and (scores.shape[1] == 2 or scores.numel() <= MOST_SCORES_KEPT):
-            kept = load_tensors(path) if path.exists() else {}
-            kept |= {"targets": validation.targets, "last": scores} | ({"best": scores} if is_best else {})
+        validation = self.measurer.validation
+        if validation is None or validation.log_probabilities is None:
+            return
+        scores = validation.log_probabilities
+        if scores.shape[1] == 2 or scores.numel() <= MOST_SCORES_KEPT:
+            kept = self.folder.load_latest(files.VALIDATION) | {"targets": validation.targets, "last": scores}
+            if is_best:
+                kept["best"] = scores
             self.folder.save(files.VALIDATION, kept)
 
     def _is_just_measured(self) -> bool:
@@ -136,8 +151,10 @@ class RunRecord:
         if self.machine.device.type == "cpu" or self.trainer.step % STEPS_BETWEEN_CHECKS == 0:
             self._stop_if_diverged()
         self._stop_if_asked()
-        due = self.writes and time.monotonic() - self._last_checkpoint >= self.options.checkpoint_seconds
-        if self.machine.broadcast(lambda: due) if self.trainer.state_is_spread else due:
+        is_due = self.writes and time.monotonic() - self._last_checkpoint >= self.options.checkpoint_seconds
+        if self.trainer.state_is_spread:  # then every process takes part in a checkpoint
+            is_due = self.machine.broadcast(lambda: is_due)
+        if is_due:
             self.checkpoint()
 
     def _stop_if_asked(self) -> None:
@@ -168,18 +185,19 @@ class RunRecord:
         self._last_checkpoint = self._lap = time.monotonic()
 
     def _warn_of_unsaved_state(self) -> None:
-        for one in self.settings.algorithms.values():
-            if one.name in self._surroundings and self._surroundings[one.name] != surroundings_digest(one):
-                del self._surroundings[one.name]
+        for rule in self.settings.algorithms.values():
+            if rule.name in self._surroundings and self._surroundings[rule.name] != surroundings_digest(rule):
+                del self._surroundings[rule.name]
                 notice(
-                    f"{one.name} changes a global or class variable, which no checkpoint holds, so this run would "
+                    f"{rule.name} changes a global or class variable, which no checkpoint holds, so this run would "
                     "resume wrongly; make the rule a class, and set that variable on self in start().",
                     "warning",
                 )
 
     def _claim(self) -> Stored:
         self.folder.acquire()
-        stored, old = self.folder.read(self.config), self.folder.stored_config() or {}
+        stored = self.folder.read(self.config)
+        old = self.folder.stored_config() or {}
         check_unedited(
             old.get("definitions", {}), self.config["definitions"], self.folder.path, self.options.accept_edits
         )
@@ -214,8 +232,10 @@ class RunRecord:
     def _finish(self) -> None:
         """Also after a `break`, which ends a shorter run."""
         last = self.measure_if_due(is_last=True)
-        self.rows += [last] if last else []
-        step, is_paused = self.trainer.step, self._is_paused()
+        if last:
+            self.rows.append(last)
+        step = self.trainer.step
+        is_paused = self._is_paused()
         if self._has_stalled():
             say(f"Stopped at step {step}: {self.options.stop_after} measurements without a new best.")
         if is_paused:
@@ -228,7 +248,7 @@ class RunRecord:
         if is_paused:
             self.folder.set_status(files.UNFINISHED, step, paused=True)
         else:
-            self.folder.set_status(files.FINISHED, step, stopped_early=step < self.trainer.budget)
+            self.folder.finish(step, stopped_early=step < self.trainer.budget)
 
     def _stop_if_diverged(self) -> None:
         step = self.trainer.first_bad_step()

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pcngd.store.measures import Row, best_row
+
 Curve = Sequence[float | None]
 
 
@@ -20,18 +22,32 @@ def rarest(counts: Sequence[int]) -> int:
     return min(reversed(range(len(counts))), key=counts.__getitem__)
 
 
+def initial_part(rows: Sequence[Row]) -> Sequence[Row]:
+    """The measurements up to the best on validation data, since what follows is overfitting and no initial drop.
+
+    A run that never improved on its start has not left the drop, so all of it counts.
+    """
+    best = best_row(rows)
+    if best is None or best["step"] == 0:
+        return rows
+    return [row for row in rows if row["step"] <= best["step"]]
+
+
 def setback(steps: Sequence[int], curve: Curve, higher_is_better: bool) -> Setback | None:
     known = [(step, value) for step, value in zip(steps, curve, strict=True) if value is not None]
     if not known:
         return None
     start = known[0][1]
-    worse_by = [start - value if higher_is_better else value - start for _, value in known]
-    worst = max(range(len(known)), key=worse_by.__getitem__)
-    if worse_by[worst] <= 0:
+    sign = -1 if higher_is_better else 1
+    worse_by = {step: sign * (value - start) for step, value in known}
+    worst_step = max(worse_by, key=worse_by.__getitem__)
+    if worse_by[worst_step] <= 0:
         return Setback(0.0, 0, True)
-    before = max(index for index in range(worst) if worse_by[index] <= 0)
-    after = next((index for index in range(worst, len(known)) if worse_by[index] <= 0), None)
-    return Setback(worse_by[worst], known[-1 if after is None else after][0] - known[before][0], after is not None)
+    no_worse = [step for step, amount in worse_by.items() if amount <= 0]
+    began = max(step for step in no_worse if step < worst_step)
+    recoveries = [step for step in no_worse if step > worst_step]
+    ended = min(recoveries, default=max(worse_by))
+    return Setback(worse_by[worst_step], ended - began, bool(recoveries))
 
 
 def tau(steps: Sequence[int], macro_recall: Curve, threshold: float) -> int | None:

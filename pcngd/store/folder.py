@@ -16,7 +16,12 @@ from filelock import FileLock, Timeout
 from pcngd.errors import BadInput, RunFailed, is_out_of_memory
 from pcngd.store import files, first_release
 from pcngd.store.files import Damaged
+from pcngd.store.finished import KEPT_FROM_CONFIG, Finished, finished_status, read_finished
 from pcngd.store.measures import Row
+
+# While a finished run is extended, these stay as they are, and the extension's own versions wait beside them.
+RESULTS = (files.WEIGHTS, files.BEST, files.VALIDATION)
+WAITING = "extension-"
 
 
 @dataclass
@@ -33,6 +38,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = FileLock(path / ".lock", timeout=0)
+        self._finished: dict[str, Any] | None = None  # the status of the finished run that is being extended
 
     def stored_config(self) -> dict[str, Any] | None:
         return files.read_config(self.path) if os.path.exists(self.path / files.CONFIG) else None
@@ -57,18 +63,18 @@ class RunFolder:
                 raise Damaged(self.path / files.CONFIG, "it is missing")
             return Stored()
         self._check_same_run(old, config)
-        status, budget = files.read_status(self.path), config["budget"]
+        finished = read_finished(self.path)
+        if finished and _has_used_budget(finished, config):
+            check_archive(self.path / files.WEIGHTS)
+            if (self.path / files.BEST).exists():
+                check_archive(self.path / files.BEST)
+            return Stored(files.FINISHED, finished.status["step"], finished.rows)
+        status = files.read_status(self.path)
         if status["state"] == files.DIVERGED:
-            had_finished = budget < status["step"] and (self.path / files.WEIGHTS).exists()  # before it was continued
-            state = files.UNFINISHED if had_finished else files.DIVERGED
-            return Stored(state, status["step"], files.read_metrics(self.path))
-        if status["state"] == files.FINISHED:
-            rows = files.read_finished_metrics(self.path, status["step"])
-            stands = status.get("stopped_early") and old.get("stop_after") == config["stop_after"]
-            if budget <= (old["budget"] if stands else status["step"]):
-                for name in (files.WEIGHTS, *([files.BEST] if (self.path / files.BEST).exists() else [])):
-                    check_archive(self.path / name)
-                return Stored(files.FINISHED, status["step"], rows)
+            # Only an extension can have diverged with a weights.pt, and it has passed this budget.
+            if config["budget"] < status["step"] and (self.path / files.WEIGHTS).exists():
+                return Stored(files.UNFINISHED, status["step"], files.read_metrics(self.path))
+            return Stored(files.DIVERGED, status["step"], files.read_metrics(self.path))
         stored = Stored(files.UNFINISHED, 0, files.read_metrics(self.path))
         if stored.rows or (self.path / files.CHECKPOINT).exists():
             stored.checkpoint = self._checkpoint(old, len(stored.rows))
@@ -95,15 +101,39 @@ class RunFolder:
         return checkpoint
 
     def begin(self, config: dict[str, Any], step: int) -> None:
+        """Marks the run as unfinished. If it had finished a smaller budget, that result stands until `finish`."""
+        self._finished = finished_status(self.path)
+        if self._finished is None:
+            self._adopt_waiting_results()  # a crash within `finish` leaves some
+        elif "config" not in self._finished:
+            old = files.read_config(self.path)
+            self._finished["config"] = {key: old.get(key) for key in KEPT_FROM_CONFIG}
+        self.set_status(files.UNFINISHED, step)
         self._write(files.CONFIG, json.dumps(config, indent=2, allow_nan=False).encode() + b"\n")
         self._write(files.SEED, b"%d\n" % config["seed"])
-        self.set_status(files.UNFINISHED, step)
         with self._writing(files.METRICS), (self.path / files.METRICS).open("a+b") as file:
             file.seek(0)
             file.truncate(file.read().rfind(b"\n") + 1)
 
-    def set_status(self, state: str, step: int, **more: bool) -> None:
-        status = {"state": state, "step": step, **{name: True for name, holds in more.items() if holds}}
+    def finish(self, step: int, stopped_early: bool) -> None:
+        if self._finished:
+            # The earlier result is withdrawn first, so that a crash cannot leave it with the later weights.
+            self._finished = None
+            self.set_status(files.UNFINISHED, step)
+            self._adopt_waiting_results()
+        self.set_status(files.FINISHED, step, stopped_early=stopped_early)
+
+    def _adopt_waiting_results(self) -> None:
+        for name in RESULTS:
+            waiting = self.path / (WAITING + name)
+            if waiting.exists():
+                waiting.replace(self.path / name)
+
+    def set_status(self, state: str, step: int, **flags: bool) -> None:
+        status: dict[str, Any] = {"state": state, "step": step}
+        status |= {name: True for name, holds in flags.items() if holds}
+        if self._finished:
+            status["finished"] = self._finished
         self._write(files.STATUS, json.dumps(status).encode() + b"\n")
 
     def append(self, row: Row) -> None:
@@ -116,9 +146,18 @@ class RunFolder:
         self.save(files.CHECKPOINT, {"run": _identity(config), **state})
 
     def save(self, name: str, content: dict[str, Any]) -> None:
+        if self._finished and name in RESULTS:
+            name = WAITING + name
         buffer = io.BytesIO()
         torch.save(content, buffer)
         self._write(name, buffer.getbuffer())
+
+    def load_latest(self, name: str) -> dict[str, Any]:
+        """What `save` last stored under that name. It is empty if nothing was."""
+        for path in (self.path / (WAITING + name), self.path / name):
+            if path.exists():
+                return load_tensors(path)
+        return {}
 
     def _write(self, name: str, content: bytes | memoryview) -> None:
         with self._writing(name):
@@ -133,6 +172,14 @@ class RunFolder:
                 f"cannot write {self.path / name} ({error.strerror}). "
                 "Make room, and the same command goes on from the last checkpoint."
             ) from None
+
+
+def _has_used_budget(finished: Finished, config: dict[str, Any]) -> bool:
+    """A run that stopped early has used its whole budget, for as long as --stop-after stays the same."""
+    used = finished.status["step"]
+    if finished.status.get("stopped_early") and finished.config.get("stop_after") == config["stop_after"]:
+        used = finished.config["budget"]
+    return bool(config["budget"] <= used)
 
 
 def check_archive(path: Path) -> None:

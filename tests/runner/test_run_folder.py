@@ -23,6 +23,7 @@ import CodeBlocks
 import MainBlock
 from pcngd.seeds import clock_seed
 from pcngd.store import files
+from pcngd.store.finished import read_finished
 from pcngd.store.folder import RunFolder
 
 BUSY = {"imbalance": 10, "measure_every": 4, "momentum": 0.5, "augment": True, "refresh": 3, "LR": 0.02}
@@ -96,6 +97,27 @@ def test_a_diverged_run_names_its_step_and_keeps_its_measurements(tmp_path, caps
 @pytest.mark.parametrize("options", [{"momentum": 0.9}, {"optimizer": "adam"}])
 def test_a_rate_beyond_fp32_is_a_divergence_under_any_optimiser(tmp_path, options):
     runs.run(tmp_path, status=1, LR=1e38, steps=5, **options)
+
+
+def test_a_finished_run_stands_with_its_weights_until_its_extension_finishes(tmp_path, capsys):
+    def results(folder):
+        return [(folder / name).read_bytes() for name in ("weights.pt", "best.pt", "validation.pt")]
+
+    settings = {"measure_every": 2, "algorithm": "SGD"}
+    folder = runs.run(tmp_path / "parts", steps=2, **settings)
+    short_results = results(folder)
+    for share in (0.5, 0.75):
+        runs.run(tmp_path / "parts", steps=16, pause_at=share, **settings)
+    assert (folder / "extension-best.pt").exists() and results(folder) == short_results
+    finished = read_finished(folder)
+    assert ([row["step"] for row in finished.rows], finished.config["steps"]) == ([0, 2], 2)
+    runs.run(tmp_path / "parts", steps=2, **settings)
+    assert "Already finished, at step 2" in capsys.readouterr().out
+
+    runs.run(tmp_path / "parts", steps=16, **settings)
+    whole = runs.run(tmp_path / "whole", steps=16, **settings)
+    assert results(folder) == results(whole) and not list(folder.glob("extension-*"))
+    assert files.read_status(folder) == {"state": "finished", "step": 16}
 
 
 def test_a_continuation_that_diverges_leaves_the_shorter_budget_done(tmp_path):
