@@ -15,6 +15,7 @@ from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers.normalisation import with_statistics_held
 from pcngd.gradients.operation import Edge, Saved
 from pcngd.gradients.precision import rounding
+from pcngd.gradients.saturation import without_saturation
 from pcngd.gradients.terms import Term
 
 Gradients = Sequence[Tensor | None]  # of a node's outputs
@@ -76,13 +77,15 @@ def _send_back(
     losses: Tensor, weights: Tensor, nodes: Sequence[Node], visit: Callable[[Node, Gradients], None], keep_graph: bool
 ) -> None:
     """Goes as far as these nodes, and shows each one's gradients to `visit` after the user's hooks have acted."""
-    handles = [node.register_prehook(partial(visit, node)) for node in nodes]
-    try:
-        if nodes:
+    if not nodes:
+        return
+    with without_saturation(losses):
+        handles = [node.register_prehook(partial(visit, node)) for node in nodes]
+        try:
             torch.autograd.backward(losses, weights, keep_graph, inputs=[GradientEdge(node, 0) for node in nodes])
-    finally:
-        for handle in handles:
-            handle.remove()
+        finally:
+            for handle in handles:
+                handle.remove()
 
 
 def _confirm(losses: Tensor, groups: Groups, trace: Trace, first: dict[Node, Gradients]) -> None:

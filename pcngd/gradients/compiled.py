@@ -29,6 +29,7 @@ from pcngd.gradients.operation import Axis, is_leaf, stem_of
 from pcngd.gradients.parts import direct_parts
 from pcngd.gradients.precision import full_precision, upcast
 from pcngd.gradients.products import Product
+from pcngd.gradients.saturation import without_saturation
 from pcngd.gradients.terms import PerExample, Sum, Term
 from pcngd.gradients.watch import Watch
 from pcngd.gradients.weighting import same_draws_afterwards
@@ -85,7 +86,7 @@ class Compiled:
             if list(map(_identity, again)) != list(map(_identity, calls)):
                 raise CannotCompile("its layers change from batch to batch")
             self.known[inputs.shape] = calls, is_sure = calls, is_sure and is_still_sure
-        with full_precision(losses):
+        with full_precision(losses), without_saturation(losses):
             grads = torch.autograd.grad(losses, zeros, torch.ones_like(losses), not is_sure, allow_unused=True)
             if not is_sure:
                 _confirm(losses, groups, zeros, grads)

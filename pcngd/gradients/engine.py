@@ -54,6 +54,8 @@ class Pass:
         self.logits, self.losses, self.groups, self.parts = logits, losses, groups, parts
         self.slowdown: Slowdown | None = None
         self.sparse: Callable[[], set[Tensor]] = set  # the parameters to which autograd gives a sparse gradient
+        self.reached: set[Tensor] = set()  # the parameters on which the losses depend
+        self.outside: set[Tensor] = set()  # plain tensors from before the call that want a gradient, and get none
         self._cancelled: list[int] = []
 
     @cached_property
@@ -173,6 +175,8 @@ def forward(
             done.parameters = parameters
         done.parts, done.slowdown = _parts(losses, groups, trace, one_pass)
     done.sparse = graph.sparse_parameters
+    done.reached = set(graph.parameters.values())
+    done.outside = graph.other_leaves - watch.new_leaves
     return done
 
 

@@ -8,12 +8,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pcngd.gradients.precision import SHORT_SUM, squared_norms, upcast
+from pcngd.gradients.saturation import without_saturation
 
 Loss = Callable[[Any, Any], Tensor]  # from the model's output and the targets to each example's loss
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(upcast(logits), targets, reduction="none")
+    """Each example's −log p_y, in at least fp32. `targets` are class numbers or probabilities.
+
+    It is computed in fp64. So a well-fitted example's value and gradient are right to 1e-16, far below the floor
+    on the norm, under any kind of differentiation.
+    """
+    losses = F.cross_entropy(logits.double(), targets, reduction="none")
+    return losses.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 class Gradient(dict[Tensor, Tensor]):
@@ -73,7 +80,8 @@ class Gradient(dict[Tensor, Tensor]):
 
 def gradient_of(losses: Tensor, parameters: Sequence[Tensor], weights: Tensor, keep_graph: bool = False) -> Gradient:
     """The gradient of Σ_i weights[i]·losses[i]."""
-    parts = torch.autograd.grad(losses, parameters, weights.to(losses.dtype), keep_graph, allow_unused=True)
+    with without_saturation(losses):
+        parts = torch.autograd.grad(losses, parameters, weights.to(losses.dtype), keep_graph, allow_unused=True)
     return Gradient.from_autograd(parameters, parts)
 
 

@@ -61,7 +61,9 @@ class Graph:
                     readers[maker] -= 1
                     if not readers[maker]:
                         self.nodes.append(maker)
-        self.parameters, self.shapes = self._checked_leaves(parameters), Shapes()
+        self.other_leaves: set[Tensor] = set()  # plain tensors that require a gradient
+        self.parameters = self._checked_leaves(parameters)
+        self.shapes = Shapes()
 
     def behind(self, starts: Iterable[Node]) -> set[Node]:
         found = set(starts)
@@ -95,6 +97,8 @@ class Graph:
                         "the loss depends on a parameter outside the model, which would get no gradient; "
                         "make it part of the model, or detach what it computes"
                     )
+                else:
+                    self.other_leaves.add(tensor)
             elif type(node).__name__ == "CheckpointFunctionBackward":
                 raise ValueError("reentrant checkpointing hides its parameters from autograd; pass use_reentrant=False")
         return leaves

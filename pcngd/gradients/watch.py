@@ -20,7 +20,8 @@ IN_PLACE = {
     *(F.dropout, F.elu, F.hardsigmoid, F.hardswish, F.hardtanh, F.leaky_relu, F.mish, F.relu, F.relu6, F.selu, F.silu),
     *(torch.relu_, Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_, Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_),
 }
-WATCHED = {Tensor.register_hook, GRAD_FN, *POOLS, *CELLS, *STEPS, *IN_PLACE}
+MAKE_LEAVES = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+WATCHED = {Tensor.register_hook, GRAD_FN, *MAKE_LEAVES, *POOLS, *CELLS, *STEPS, *IN_PLACE}
 
 
 class Watch(TorchFunctionMode):
@@ -28,6 +29,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.hooked: set[Node] = set()  # the makers of tensors that were given a hook
         self.in_order: set[Node] = set()  # nodes that leave each entry in its place, though their names do not say so
+        self.new_leaves: set[Tensor] = set()  # tensors that began to require a gradient during the watch
         self.saw_nodes = False  # the model had a node in hand, and could have hooked any
         torch.clear_autocast_cache()  # its casts of the weights would be nodes from before the watch
         self.first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
@@ -36,7 +38,10 @@ class Watch(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func not in WATCHED or not args:
-            return func(*args, **(kwargs or {}))
+            output = func(*args, **(kwargs or {}))
+            if kwargs and kwargs.get("requires_grad"):
+                self.new_leaves.add(output)
+            return output
         if func in IN_PLACE:
             return self._entry_by_entry(func, args, kwargs or {})
         if func in CELLS and not kwargs and isinstance(args[3], bool) and _may_unroll(args):
@@ -48,6 +53,8 @@ class Watch(TorchFunctionMode):
             self.hooked.add(args[0].grad_fn)
         elif func in POOLS and type(output.grad_fn).__name__ == "AsStridedBackward1":
             self.in_order.add(output.grad_fn)
+        elif func in MAKE_LEAVES:
+            self.new_leaves.add(args[0])
         elif func == GRAD_FN:
             self.saw_nodes = True
         return output

@@ -43,6 +43,12 @@ def one_pass(model, inputs, targets, arrangement, loss=cross_entropy, groups=Non
     return engine.forward(model, inputs, targets, loss, ARRANGEMENTS[arrangement](ids), naive.trainable(model))
 
 
+def without_subtraction(logits, targets):
+    """Cross-entropy for the oracle. Some of these models saturate torch's, even in fp64."""
+    gaps = logits - logits.gather(1, targets[:, None])
+    return nn.functional.softplus(gaps.scatter(1, targets[:, None], -torch.inf).logsumexp(1), threshold=40)
+
+
 def direction_of(done, model):
     return done.weighted_sum(unit_length(done.norms)).flat(naive.trainable(model))
 
@@ -58,7 +64,7 @@ def test_engine_equals_autograd_on_awkward_models(name, has_room, arrangement, m
     build, draw = (zoo.FAST | zoo.SLOW)[name]
     model, inputs = in_fp64(build(), draw(len(TARGETS)))
     torch.manual_seed(1)
-    expected = naive.group_gradients(model, inputs, TARGETS)
+    expected = naive.group_gradients(model, inputs, TARGETS, loss=without_subtraction)
     torch.manual_seed(1)
     done = one_pass(model, inputs, TARGETS, arrangement)
 
