@@ -12,6 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -26,7 +27,7 @@ from pcngd.algorithms.federated import FedAvg, LocalSGD, MinibatchSGD
 from pcngd.algorithms.federated.fedpcn import FedPCN
 from pcngd.algorithms.federated.fedprox import FedProx
 from pcngd.algorithms.federated.scaffold import Scaffold
-from pcngd.algorithms.per_class import Rule, bisection, mean, unit_norm
+from pcngd.algorithms.per_class import Rule
 from pcngd.algorithms.per_class.rescaled import Rescaled
 from pcngd.config.checks import integer, places
 from pcngd.config.options import option
@@ -34,6 +35,8 @@ from pcngd.data import READERS
 from pcngd.data.samplers import oversampled, proportional, proportional_with_every_class, shuffled, whole_set
 from pcngd.errors import BadInput, choose, notice
 from pcngd.gradients.gradient import Gradient
+from pcngd.gradients.needs import needs_no_gradients, weighs_each_class_alone
+from pcngd.gradients.weighting import GroupStatistics
 from pcngd.machine import explain_lack_of_memory, release_freed_memory, set_up_machine
 from pcngd.measures.measurer import Measurer
 from pcngd.networks.pretrained import Backbone
@@ -51,9 +54,59 @@ __all__ += ["FedAvg", "Net", "NetSpec", "NetVariables", "Objective", "Rule", "me
 __all__ += ["oversampled", "proportional", "proportional_with_every_class", "shuffled", "whole_set"]
 
 # ----------------------------------------------------------------------------------------------
-# THE RULES. A per-class rule is a way to draw batches, and a weight for each class's gradient.
+# THE RULES (Francazi, Baity-Jesi and Lucchi, ICML 2023)
+#
+# A step is x ← x − η·d, with d = Σ_l w_l·g_l. Here g_l is the sum of the loss's gradient over class l's examples in
+# the batch. A rule is a way to draw batches, and a function that gives the weights w_l. It sees, for each class in
+# the batch, `groups.sizes` (its examples), `groups.norms` (‖g_l‖, over all parameters) and `groups.gram` (g_l·g_m).
+#
+# Every step calls these functions, so an edit here changes the rule. The decorators only allow a cheaper route.
 # ----------------------------------------------------------------------------------------------
 
+
+@needs_no_gradients
+def mean(groups: GroupStatistics) -> Tensor:
+    """d = Σ g_l / b, for a batch of b examples."""
+    return torch.ones_like(groups.sizes, dtype=torch.float64) / groups.sizes.sum()
+
+
+@weighs_each_class_alone
+def unit_norm(groups: GroupStatistics) -> Tensor:
+    """d = Σ g_l / ‖g_l‖, where a norm counts as at least 1e-12."""
+    return 1 / groups.norms.clamp(min=1e-12)
+
+
+def over_projection(groups: GroupStatistics, projections: Tensor, floor: float) -> Tensor:
+    """d = Σ g_l / (p_l·‖g_l‖), where p_l is the cosine between g_l and class l's gradient on the whole set.
+
+    p_l keeps its sign, and its size counts as at least `floor`.
+    """
+    floored = projections.abs().clamp(min=floor).copysign(projections)
+    return unit_norm(groups) / floored
+
+
+def times_other_projections(groups: GroupStatistics, projections: Tensor) -> Tensor:
+    """d = Σ (Π_{m≠l} p_m)·g_l / ‖g_l‖. This is the form in the authors' code, and `--rescale product` chooses it."""
+    others = projections.repeat(len(projections), 1).fill_diagonal_(1)
+    return unit_norm(groups) * others.prod(dim=1)
+
+
+def bisection(groups: GroupStatistics) -> Tensor:
+    """d = u·‖m‖ / ‖u‖: the direction u of `unit_norm`, at the length of the direction m of `mean`."""
+
+    def length(weights: Tensor) -> Tensor:
+        return (weights.double() @ groups.gram.double() @ weights.double()).clamp(min=0).sqrt()
+
+    scale = length(mean(groups)) / length(unit_norm(groups))
+    return unit_norm(groups) * scale.nan_to_num(posinf=0)
+
+
+# The batches, for n examples in K classes:
+#   whole_set                      all n examples
+#   proportional                   BS examples, in the classes' proportions; an epoch uses each example once
+#   proportional_with_every_class  the same, but a class that would be absent gives one example
+#   oversampled                    ⌊BS / K⌋ examples of each class; a class that runs out is reshuffled
+#   shuffled                       BS examples of a plain shuffle
 # fmt: off
 RULES: dict[str, Any] = {
     "GD":          Rule(whole_set,                     mean),
@@ -62,7 +115,7 @@ RULES: dict[str, Any] = {
     "PCNGD":       Rule(whole_set,                     unit_norm),
     "PCNSGD":      Rule(proportional_with_every_class, unit_norm),
     "PCNSGD+O":    Rule(oversampled,                   unit_norm),
-    "PCNSGD+R":    Rescaled(proportional_with_every_class),
+    "PCNSGD+R":    Rescaled(proportional_with_every_class, inverse=over_projection, product=times_other_projections),
     "BISECTION":   Rule(whole_set,                     bisection),
     "ShuffledSGD": Rule(shuffled,                      mean),
     # On clients

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from CodeBlocks import RULES, Rule, option, oversampled, proportional_with_every_class
-from pcngd.algorithms.per_class import bisection
+from CodeBlocks import RULES, Rule, bisection, option, oversampled, proportional_with_every_class
 
 
 class ClassMomentum(Rule):

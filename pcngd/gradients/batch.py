@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +14,17 @@ from pcngd.gradients.gradient import Gradient, Loss, checked_losses, cross_entro
 from pcngd.gradients.groups import consecutive_groups
 from pcngd.gradients.matrix import GradientMatrix, zero_matrix
 from pcngd.gradients.microbatches import MicroBatch, even_chunks, plan
-from pcngd.gradients.weighting import MAX_NUMBERS, GroupGradients, Swept, Weigh, Weighting, unit_length, weights_from
+from pcngd.gradients.needs import Needs, needs_of, weights_of_some
+from pcngd.gradients.weighting import (
+    MAX_NUMBERS,
+    GroupGradients,
+    GroupStatistics,
+    Swept,
+    Weigh,
+    Weighting,
+    unit_length,
+    weights_from,
+)
 
 
 @dataclass(frozen=True)
@@ -54,8 +65,8 @@ class BatchGradients:
         self.loss = batch.numbers.new_zeros((), dtype=torch.float64)
         self.norms = self.loss.new_zeros(batch.count)  # by group number; `total` does not need them
 
-    def total(self, weight: float) -> Gradient:
-        """`weight`·Σ_l g_l, by ordinary backward passes."""
+    def total(self, weight: float | Tensor) -> Gradient:
+        """`weight`·Σ_l g_l, by ordinary backward passes. A tensor holds a weight for each example."""
         gradient = self._plain_gradient(self.plan.rows, weight)
         self._all_reduce(self.loss)
         return self._over_processes(gradient)
@@ -65,10 +76,31 @@ class BatchGradients:
         return self.sweep(unit_length)[0]
 
     def weighted_sum(self, weighting: Weighting) -> Gradient:
-        """Σ_l w_l·g_l, where the weights may depend on all the groups at once."""
-        gradients, sizes = self.at_once(), torch.tensor(self.batch.sizes)
-        weights = weights_from(weighting, gradients, self.batch.numbers, sizes, self.parameters[0].dtype)
+        """Σ_l w_l·g_l. Every route calls `weighting` for the w_l, and the cheapest that can serve it is taken."""
+        needs = needs_of(weighting)
+        numbers = self.batch.numbers
+        sizes = _sizes_on(self.batch.sizes, numbers.device)
+        if needs is Needs.SIZES:
+            weights = weights_of_some(weighting, numbers, sizes)
+            return self.total(weights.repeat_interleave(sizes, output_size=self.size))
+        if needs is Needs.OWN_NORM:
+            direction, _ = self.sweep(lambda norms, some: weights_of_some(weighting, numbers[some], sizes[some], norms))
+            return direction
+        gradients = self.at_once()
+        weights = weights_from(weighting, gradients, numbers, torch.tensor(self.batch.sizes), self.parameters[0].dtype)
         return gradients.weighted_sum(weights)
+
+    def weights_of_rows(self, weighting: Weighting, matrix: GradientMatrix) -> Tensor:
+        """A weight for each row of this batch's `matrix()`; 0 for an absent group."""
+        numbers = self.batch.numbers
+        order = numbers.argsort()
+        present = numbers[order]
+        sizes = _sizes_on(self.batch.sizes, numbers.device)[order]
+        groups = GroupStatistics(
+            present, sizes, matrix.norms[present], lambda: matrix.gram()[present][:, present].double()
+        )
+        weights = torch.as_tensor(weighting(groups), dtype=torch.float64, device=numbers.device)
+        return torch.zeros_like(matrix.norms).index_copy_(0, present, weights).masked_fill_(matrix.norms == 0, 0)
 
     def at_once(self) -> GroupGradients:
         """The groups that are present, in the rows' order."""
@@ -153,7 +185,7 @@ class BatchGradients:
         self.loss.add_(done.losses.detach().sum(), alpha=1 / self.size)
         return done
 
-    def _plain_gradient(self, rows: range, weight: float = 1.0) -> Gradient:
+    def _plain_gradient(self, rows: range, weight: float | Tensor = 1.0) -> Gradient:
         chunks, total = even_chunks(rows, self.max_rows), Gradient()
         run = self.method.compiled.plain if self.method.compiled else self.model
         for chunk in chunks:
@@ -161,7 +193,10 @@ class BatchGradients:
             with torch.enable_grad():
                 losses = checked_losses(self.method.loss(run(inputs), targets), len(chunk))
             self.loss.add_(losses.detach().sum(), alpha=1 / self.size)
-            gradient = gradient_of(losses, self.parameters, torch.full_like(losses, weight))
+            if isinstance(weight, Tensor):
+                gradient = gradient_of(losses, self.parameters, weight[chunk.start : chunk.stop])
+            else:
+                gradient = gradient_of(losses, self.parameters, torch.full_like(losses, weight))
             if len(chunks) == 1:
                 return gradient
             total.add(gradient)
@@ -178,3 +213,8 @@ class BatchGradients:
         vector = gradient.flat(self.parameters)
         self._all_reduce(vector)
         return Gradient.from_flat(vector, self.parameters)
+
+
+@lru_cache(maxsize=256)
+def _sizes_on(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(sizes).to(device, non_blocking=True)

@@ -45,7 +45,11 @@ class Definitions:
         prototype = self._prototype(name)
         if isinstance(prototype, Rule) and not isinstance(getattr(prototype, "batches", None), Sampler):
             raise BadInput(f"RULES[{name!r}] needs batches, such as CodeBlocks.oversampled or CodeBlocks.proportional.")
-        if isinstance(prototype, Rule) and prototype.is_just(MethodType(Rule.weights, prototype)):
+        if (
+            isinstance(prototype, Rule)
+            and prototype.only_weighs()
+            and prototype.weights == MethodType(Rule.weights, prototype)
+        ):
             raise BadInput(f"RULES[{name!r}] has no step; give it weights=, or a method `weights` or `direction`.")
         return prototype.replaced(name=name)
 

@@ -1,6 +1,6 @@
 """Per-class rules: a way to draw batches, and a way from the classes' gradients g_l to the direction of a step.
 
-They are from Francazi, Baity-Jesi and Lucchi, ICML 2023. Their table stands in CodeBlocks.py.
+They are from Francazi, Baity-Jesi and Lucchi, ICML 2023. Their formulas and their table stand in CodeBlocks.py.
 """
 
 from __future__ import annotations
@@ -20,26 +20,8 @@ if TYPE_CHECKING:
     from pcngd.data.samplers import Sampler
     from pcngd.gradients.batch import BatchGradients
     from pcngd.gradients.gradient import Gradient
+    from pcngd.gradients.needs import Needs
     from pcngd.gradients.weighting import GroupStatistics, Weighting
-
-
-def mean(groups: GroupStatistics) -> Tensor:
-    """d = Σ g_l / b, for a batch of b examples."""
-    return groups.norms.new_ones(len(groups.norms)) / groups.sizes.sum()
-
-
-def unit_norm(groups: GroupStatistics) -> Tensor:
-    """d = Σ g_l / ‖g_l‖"""
-    from pcngd.gradients.weighting import unit_length
-
-    return unit_length(groups.norms)
-
-
-def bisection(groups: GroupStatistics) -> Tensor:
-    """The direction of `unit_norm`, at the length of `mean`'s."""
-    normalised, plain = unit_norm(groups), mean(groups)
-    own, wanted = ((weights @ groups.gram @ weights).clamp(min=0).sqrt() for weights in (normalised, plain))
-    return normalised * (wanted / own).nan_to_num(posinf=0)
 
 
 class PerClassOptions(Options):
@@ -91,22 +73,28 @@ class Rule(Algorithm):
 
     def direction(self, gradients: BatchGradients) -> Gradient | Tensor:
         """By parameter, or as one flat vector."""
-        if self.weights is mean:  # an ordinary backward pass
-            return gradients.total(1 / gradients.size)
-        if self.weights is unit_norm:  # a few classes at a time, if need be
-            return gradients.normalised_sum()
         return gradients.weighted_sum(self.weights)
 
-    def is_just(self, weights: Weighting) -> bool:
-        """Whether its step is these weights and nothing else, which a fast path must ask."""
-        return type(self).direction is Rule.direction and self.weights == weights
+    def only_weighs(self) -> bool:
+        """Whether its step is Σ_l w_l·g_l with the w_l of `weights`, and nothing else."""
+        return type(self).direction is Rule.direction
+
+    def needs(self) -> Needs:
+        """What a fast path must give `weights`, which it still has to call."""
+        from pcngd.gradients.needs import Needs, needs_of
+
+        return needs_of(self.weights) if self.only_weighs() else Needs.ALL_GROUPS
 
     def cancels_class_weights(self) -> bool:
-        return self.is_just(unit_norm)
+        from pcngd.gradients.needs import cancels_scale
+
+        return self.only_weighs() and cancels_scale(self.weights)
 
     def can_approximate(self) -> bool:
         """Whether --batch-norm approximate can serve it, which gives norms and one weighted sum."""
-        return type(self).direction is Rule.direction and self.weights is not mean
+        from pcngd.gradients.needs import Needs
+
+        return self.only_weighs() and self.needs() is not Needs.SIZES
 
     def whole_set_passes(self, steps: int) -> int:
         """How often it passes over all examples in so many steps, besides its batches."""

@@ -12,7 +12,7 @@ from pcngd.data.loaders import batch_of
 from pcngd.gradients.batch import BatchGradients
 from pcngd.gradients.gradient import Gradient
 from pcngd.gradients.matrix import GradientMatrix
-from pcngd.gradients.weighting import GroupGradients, unit_length
+from pcngd.gradients.weighting import Weighting, unit_length
 from pcngd.training.clients.batches import PADDING
 from pcngd.training.clients.cohort import Cohort
 from pcngd.training.clients.population import Population
@@ -31,14 +31,14 @@ class KeptGradients(BatchGradients):
         self.kept = self.kept or super().matrix()
         return self.kept
 
-    def total(self, weight: float) -> Gradient:
+    def total(self, weight: Any) -> Gradient:
         return self.matrix().weighted_sum(torch.full_like(self.matrix().norms, weight))
 
     def normalised_sum(self) -> Gradient:
         return self.matrix().weighted_sum(unit_length(self.matrix().norms))
 
-    def at_once(self) -> GroupGradients:
-        return GradientMatrix(self.matrix().rows[self.batch.numbers], self.parameters)
+    def weighted_sum(self, weighting: Weighting) -> Gradient:
+        return self.matrix().weighted_sum(self.weights_of_rows(weighting, self.matrix()))
 
 
 class Sequential:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from pcngd.algorithms.federated import Federated
 from pcngd.algorithms.federated.options import ClientOptions
-from pcngd.algorithms.per_class import Rule, mean, unit_norm
+from pcngd.algorithms.per_class import Rule
 from pcngd.data.samplers import whole_set
+from pcngd.gradients.needs import Needs
 from pcngd.training.clients.stacked_layers import ACTIVATIONS
 from pcngd.training.trainer import Trainer
 
@@ -35,12 +36,12 @@ def stackable(trainer: Trainer[Any], algorithm: Federated, rule: Rule, family: C
     if (options.engine, options.augment) != ("auto", "none") or trainer.machine.precision == "bf16":
         return None
     chain, largest_batch = _chain(trainer), len(trainer.splits["train"]) if rule.batches is whole_set else options.BS
-    if chain is None or not (rule.is_just(mean) or rule.is_just(unit_norm)):
+    if chain is None or rule.needs() is Needs.ALL_GROUPS:
         return None
     if chain.trunk:  # which gives no class's own gradient
-        is_plain = rule.is_just(mean) and not algorithm.sends_class_gradients
+        is_plain = rule.needs() is Needs.SIZES and not algorithm.sends_class_gradients
         return chain if is_plain and chain.most_clients > 1 and 2 * largest_batch <= max_rows else None
-    if rule.is_just(unit_norm) and (rule.batches is whole_set or options.BS > LARGEST_NORMALISED_BATCH):
+    if rule.needs() is Needs.OWN_NORM and (rule.batches is whole_set or options.BS > LARGEST_NORMALISED_BATCH):
         return None
     if algorithm.sends_class_gradients:  # all that a round passes through the layers is kept until its end
         is_open_ended = algorithm.local_epochs(family.values()) or family.sync_steps

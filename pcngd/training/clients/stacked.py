@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from pcngd.algorithms.federated import Federated
-from pcngd.algorithms.per_class import Rule, unit_norm
+from pcngd.algorithms.per_class import Rule
+from pcngd.gradients.needs import Needs
 from pcngd.gradients.weighting import unit_length
 from pcngd.training.clients.batches import PADDING
 from pcngd.training.clients.class_sums import ClassSums
@@ -28,7 +29,7 @@ class Stacked:
         self.algorithm, self.chain, self.seed_dropout = algorithm, chain, trainer.seed_dropout
         self.train_split, self.loss = trainer.splits["train"], trainer.method.loss
         self.weights = Flat(trainer.parameters, trainer.parameters[0])
-        self.normalises = rule.is_just(unit_norm)
+        self.normalises = rule.needs() is Needs.OWN_NORM
         self.decay = within_range(trainer.options.weight_decay, trainer.machine.dtype)
         self.max_rows = trainer.method.max_rows or 1
 
