@@ -49,7 +49,7 @@ def gradient(model, weights, inputs, targets, normalised=False):
 def path(made, start, job, rates, normalised=False, decay=0.0):
     """A client's weights before each of its steps and after the last, and the directions between."""
     weights, directions = [start], []
-    for rows, rate in zip(job.rows, rates, strict=False):
+    for rows, rate in zip(job.batches, rates, strict=False):
         directions.append(gradient(made.model, weights[-1], *examples(made, rows), normalised) + decay * weights[-1])
         weights.append(weights[-1] - rate * directions[-1])
     return torch.stack(weights), torch.stack(directions)

@@ -24,8 +24,8 @@ def params(job: Job, data_folder: Path, rounds: int) -> dict[str, Any]:
 
 def export(job: Job, data_folder: Path) -> None:
     trainer = trainer_for(params(job, data_folder, rounds=1))
-    model, held = trainer.model, trainer.clients.shares
-    arrays = dict(model.state_dict()) | {"client_starts": torch.tensor([0, *map(len, held)]).cumsum(0)}
+    held = trainer.clients.rows
+    arrays = dict(trainer.model.state_dict()) | {"client_starts": torch.tensor([0, *map(len, held)]).cumsum(0)}
     for name, rows in (("train", np.concatenate(held)), ("test", np.arange(len(trainer.splits["test"])))):
         inputs, targets = trainer.splits[name].take(torch.from_numpy(rows))
         arrays |= {f"{name}_inputs": inputs, f"{name}_targets": targets}

@@ -11,17 +11,18 @@ import torch
 from benchmarks.clients.job import BATCH, CLIENTS, IN_A_ROUND, NETWORKS, RATE, SEED
 from benchmarks.runs import trainer_for
 from benchmarks.tables import markdown
-from pcngd.training.clients.sequential import Sequential
 from pcngd.training.clients.stacked import Stacked
 
 USUAL = {"Dataset": "MNIST", "Architecture": "MLP:200x200", "algorithm": "FedAvg", "LR": RATE, "BS": BATCH}
-USUAL |= {"clients": CLIENTS, "participation": IN_A_ROUND / CLIENTS, "seed": SEED, "device": "cpu"}
+USUAL |= {"clients": CLIENTS, "participation": IN_A_ROUND / CLIENTS, "seed": SEED, "device": "cpu", "local_rule": "SGD"}
 STACKED: list[dict[str, Any]] = [
     {"local_steps": 10},
     {"local_steps": 10, "DP": 0.2},
     {"local_steps": 10, "Architecture": "CNN"},
     {"local_steps": 2, "Architecture": "CNN", "BS": 50},
     {"local_steps": 10, "Architecture": "CNN", "Dataset": "Digits"},
+    {"local_steps": 10, "local_rule": "PCNSGD+O"},
+    {"local_steps": 10, "local_rule": "PCNSGD+O", "BS": 100},
     {"algorithm": "FedPCN"},
     {"algorithm": "FedPCN", "local_steps": 10},
     {"algorithm": "FedPCN", "BS": 600},
@@ -46,9 +47,9 @@ def stacking(data: Path, rounds: int) -> Iterator[str]:
     def line(case: dict[str, Any]) -> list[str]:
         stacked, in_turn = (trainer_for(USUAL | case | {"DataFolder": data}) for _ in range(2))
         assert isinstance(stacked.workers, Stacked)
-        in_turn.workers = Sequential(in_turn, in_turn.algorithm, in_turn.planner.rule, in_turn.clients)
+        in_turn.workers = in_turn.workers.one_by_one
         fast, slow = milliseconds([stacked, in_turn], rounds)
-        run = "{algorithm}, {Architecture} on {Dataset}".format(**USUAL | case)
+        run = "{algorithm} with {local_rule}, {Architecture} on {Dataset}".format(**USUAL | case)
         counts = [case.get("DP", 0), case.get("BS", BATCH), case.get("local_steps", 1)]
         return [run, *map(str, counts), f"{fast:.1f}", f"{slow:.1f}", f"{slow / fast:.2f}"]
 

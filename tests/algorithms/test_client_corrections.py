@@ -33,10 +33,10 @@ def test_rounds_equal_a_plain_loop(data, algorithm, engine, decay):
         c, ends, tasks = sizes @ own / sizes.sum(), {}, one_round(made).tasks
         for task in tasks:
             y, k = x, task.client
-            for rows in task.rows:
+            for rows in task.batches:
                 correction = 0.7 * (y - x) if algorithm == "FedProx" else c - own[k]
                 y = y - 0.1 * (gradient(made.model, y, *examples(made, rows)) + decay * y + correction)
-            ends[k], own[k] = y, own[k] - c + (x - y) / (0.1 * len(task.rows))
+            ends[k], own[k] = y, own[k] - c + (x - y) / (0.1 * len(task.batches))
         x = sum(sizes[k] * y for k, y in ends.items()) / sizes[list(ends)].sum() if ends else x
         assert close(flat(made.model), x)
 
@@ -64,8 +64,10 @@ def test_scaffold_sends_twice_the_bytes_and_its_mean_stays_that_of_the_clients_t
     plain, made = (bricks(data, algorithm=name, **options) for name in ("FedAvg", "SCAFFOLD"))
     seen = {task.client for _ in range(4) for task in (one_round(plain), one_round(made))[1].tasks}
     trainer = made._trainer
-    assert set(trainer.states.own) == seen and len(seen) <= 8
-    assert close(trainer.states.mean, sum(trainer.clients.sizes[k] * own for k, own in trainer.states.own.items()) / 63)
+    assert set(trainer.states.by_client) == seen and len(seen) <= 8
+    assert close(
+        trainer.states.mean, sum(trainer.clients.sizes[k] * own for k, own in trainer.states.by_client.items()) / 63
+    )
     for way in ("bytes_up", "bytes_down"):
         assert getattr(trainer.tally, way) == 2 * getattr(plain._trainer.tally, way)
 

@@ -67,7 +67,7 @@ def test_fedpcn_with_local_steps_normalises_each_class_summed_along_the_clients_
     start, planned = flat(made.model), one_round(made)
     sums = torch.zeros(3, len(start), dtype=torch.float64)
     for job in planned.tasks:
-        for weights, rows in zip(path(made, start, job, [0.03] * 3)[0], job.rows, strict=False):
+        for weights, rows in zip(path(made, start, job, [0.03] * 3)[0], job.batches, strict=False):
             inputs, targets = federated.examples(made, rows)
             for label in targets.unique():
                 own = targets == label

@@ -50,19 +50,21 @@ def test_partitions_have_the_shapes_that_their_names_promise():
 @given(st.lists(st.integers(0, 20), min_size=2, max_size=4).filter(any), st.integers(1, 30), st.integers(0, 2**63 - 1))
 def test_a_clients_epoch_holds_each_example_once_however_its_steps_are_asked_for(counts, size, seed):
     share, labels = 7 + 3 * np.arange(sum(counts)), np.repeat(np.arange(len(counts)), counts)
-    batches = ClientBatches([share, share], np.array([counts, counts]), proportional, size, seed)
+    batches = ClientBatches([share, share], np.array([counts, counts]), [0, 1], proportional, size, seed)
     rows, steps = batches.epochs(1, range(3)), math.ceil(len(share) / size)
     assert rows.shape[0] == 3 * steps and rows.shape[1] <= size
     assert all(sorted(epoch[epoch != PADDING]) == share.tolist() for epoch in np.split(rows, 3))
     assert np.array_equal(np.concatenate([batches.steps(1, range(t, t + 1)) for t in range(3 * steps)]), rows)
     assert np.array_equal(batches.steps(1, range(1, 3 * steps)), rows[1:])
-    even = ClientBatches([share, share], np.array([counts, counts]), oversampled, size, seed).epochs(1, range(1))
+    even = ClientBatches([share, share], np.array([counts, counts]), [0, 1], oversampled, size, seed).epochs(
+        1, range(1)
+    )
     assert set(even.ravel()) == set(share)
     assert all(len(set(np.bincount(labels[(batch - 7) // 3])) - {0}) == 1 for batch in even)
 
 
 def test_a_clients_shuffle_is_uniform():
-    batches = ClientBatches([np.arange(4)] * 2, np.array([[4], [4]]), proportional, 1, 0)
+    batches = ClientBatches([np.arange(4)] * 2, np.array([[4], [4]]), [0, 1], proportional, 1, 0)
     _, counts = np.unique(batches.epochs(0, range(12_000)).reshape(-1, 4), axis=0, return_counts=True)
     assert len(counts) == 24 and abs(counts - 500).max() < 80
 
@@ -82,7 +84,7 @@ def test_selection_by_size_does_not_count_a_large_client_twice(data):
 def test_selection_by_loss_keeps_the_worst_candidates_and_pays_for_asking_all(data):
     options = {"clients": 9, "partition": "shards:1", "participation": 0.22, "selection": "loss", "candidates": 5}
     made = bricks(data, algorithm="FedAvg", **options)
-    planned, shares = made.draw_batch(), made._trainer.clients.shares
+    planned, shares = made.draw_batch(), made._trainer.clients.rows
 
     def loss(client):
         inputs, targets = federated.examples(made, shares[client])
@@ -188,7 +190,7 @@ def test_each_update_is_clipped_before_the_mean(data):
 
 def test_fedpcn_clips_all_of_a_clients_classes_together():
     vectors = torch.tensor([[3.0, 0], [0, 4], [0.1, 0]])
-    assert torch.allclose(clipped(vectors, torch.tensor([0, 0, 1]), 1), torch.tensor([[0.6, 0], [0, 0.8], [0.1, 0]]))
+    assert torch.allclose(clipped(vectors, [4, 4, 7], 1), torch.tensor([[0.6, 0], [0, 0.8], [0.1, 0]]))
 
 
 def test_under_noise_every_clipped_update_counts_alike_whoever_else_answers(data):
@@ -224,7 +226,7 @@ def test_an_epoch_is_as_many_examples_as_the_training_set_holds(data, rule, loca
 
 
 def test_noise_sampling_and_epsilon_are_what_the_accountant_assumes(data):
-    options = {"clients": 20, "participation": 0.1, "clip": 1e-3, "noise": 30, "delta": 1e-3}
+    options = {"clients": 20, "participation": 0.1, "clip": 1e-3, "noise": 30, "delta": 1e-3, "secret_noise": True}
     made, peer, counts = bricks(data, algorithm="FedAvg", **options), RDPAccountant(), []
     for _ in range(120):
         before = flat(made.model)
@@ -250,6 +252,6 @@ def test_an_update_gives_its_example_away_unless_there_is_noise(data, privacy):
     made = bricks(data, Architecture="MLP:16", algorithm="LocalSGD", clients=1, BS=1, **privacy)
     layer = made.model.layers[1]
     weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
-    example = federated.examples(made, one_round(made).tasks[0].rows[0])[0][0]
+    example = federated.examples(made, one_round(made).tasks[0].batches[0])[0][0]
     found = reconstruct(layer.weight.detach() - weight, layer.bias.detach() - bias)
     assert not close(found, example, 0.5) if "noise" in privacy else close(found, example)

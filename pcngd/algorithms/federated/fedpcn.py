@@ -7,15 +7,37 @@ from pcngd.algorithms.federated import Federated
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from pcngd.gradients.weighting import Weighting
+
 
 class FedPCN(Federated):
-    """Clients send a gradient sum for each class. The server adds them by class, and steps along Σ g_l/‖g_l‖."""
+    """Per-class normalisation across clients: d = Σ_l g_l / ‖g_l‖, where g_l is summed over all clients that answer.
+
+    Each client sends the sum of its gradients for each class that it trained on. With one local step on all of each
+    client's examples, this is PCNGD (Francazi, Baity-Jesi and Lucchi, 2023), however the classes are spread.
+
+    Args:
+        weights: The formula for each class's weight. `CodeBlocks.RULES` gives it `unit_norm`.
+
+    Example:
+        >>> import torch
+        >>> server = FedPCN(lambda groups: 1 / groups.norms)
+        >>> server.direction_from_classes(torch.tensor([[30.0, 0.0], [0.0, 0.5]]), torch.tensor([90, 2]))
+        tensor([1., 1.])
+    """
 
     sends_class_gradients = True
 
-    def server_direction(self, received: Tensor, local_rate: float) -> Tensor:
-        from pcngd.gradients.matrix import row_products
-        from pcngd.gradients.weighting import unit_length
+    def __init__(self, weights: Weighting | None = None) -> None:
+        super().__init__()
+        self.weights = weights or (lambda groups: 1 / groups.norms.clamp(min=1e-12))
 
-        norms = row_products(received, received).sqrt()
-        return unit_length(norms).to(received.dtype) @ received
+    def direction_from_classes(self, sums: Tensor, sizes: Tensor) -> Tensor:
+        import torch
+
+        from pcngd.gradients.matrix import GradientMatrix
+        from pcngd.gradients.weighting import weights_from
+
+        classes = torch.arange(len(sums), device=sums.device)
+        weights = weights_from(self.weights, GradientMatrix(sums, []), classes, sizes, sums.dtype)
+        return weights.to(sums.dtype) @ sums

@@ -8,82 +8,117 @@ import numpy as np
 
 from pcngd.data.samplers import Sampler, arrange, class_queue
 
-PADDING = -1
+PADDING = -1  # fills up a batch that is shorter than the longest
+RANDOM_BITS = 36  # of a sort key; the bits above them hold the number of a pass
 
 
 @dataclass(frozen=True)
-class Layout:
-    """An epoch before its shuffle. Each class's examples stand in line, as many times over as the epoch needs."""
+class EpochPlan:
+    """A client's epoch before its shuffle. Clients with equal class counts share one.
 
-    line: np.ndarray  # places among the client's examples
-    passes: np.ndarray  # a number for each pass over a class: the shuffle keeps them apart
-    grid: np.ndarray  # steps by batch: places in the line, or PADDING
+    The examples stand in one queue, class after class. A class that the epoch needs more than once stands there
+    several times, and each of those is a pass. A shuffle reorders the queue within each pass.
+    """
+
+    queue: np.ndarray  # places among the client's examples
+    pass_numbers: np.ndarray  # of each place in the queue
+    class_lengths: list[int]  # how much of the queue each class takes
+    batches: np.ndarray  # a row for each step: places in the queue, and then PADDING
 
 
 @lru_cache(maxsize=1024)
-def layout(sampler: Sampler, counts: tuple[int, ...], batch_size: int) -> Layout:
-    sizes = np.array(counts)
+def epoch_plan(sampler: Sampler, class_counts: tuple[int, ...], batch_size: int) -> EpochPlan:
+    counts = np.array(class_counts)
     # An oversampled epoch is a pass over the first class, which on a client need not be the largest.
-    table = sampler(np.sort(sizes)[::-1] if sampler.spans_first_class else sizes, batch_size)
-    needed = table.sum(0)
-    repeats = np.ceil(needed / sizes).astype(int)
-    lengths = repeats * sizes
-    owner, starts = np.repeat(np.arange(len(sizes)), lengths), lengths.cumsum() - lengths
-    passes, places = np.divmod(np.arange(len(owner)) - starts[owner], sizes[owner])
-    widths = table.sum(1)
-    grid = np.full((len(table), widths.max()), PADDING)
-    queues = [np.arange(start, start + length) for start, length in zip(starts, needed, strict=True)]
-    grid[np.arange(grid.shape[1]) < widths[:, None]] = arrange(table, queues)[0]
-    return Layout(places + (sizes.cumsum() - sizes)[owner], passes + (repeats.cumsum() - repeats)[owner], grid)
+    table = sampler(np.sort(counts)[::-1] if sampler.spans_first_class else counts, batch_size)
+
+    passes: list[np.ndarray] = []
+    class_lengths: list[int] = []
+    used_places = []
+    for examples, needed in zip(_by_class(counts), table.sum(0), strict=True):
+        repeats = ceil(needed / len(examples))
+        used_places.append(sum(class_lengths) + np.arange(needed))
+        class_lengths.append(repeats * len(examples))
+        passes += [examples] * repeats
+    pass_numbers = np.repeat(np.arange(len(passes), dtype=np.uint64), [len(examples) for examples in passes])
+
+    batch_sizes = table.sum(1)
+    is_filled = np.arange(batch_sizes.max()) < batch_sizes[:, None]
+    batches = np.full(is_filled.shape, PADDING)
+    batches[is_filled] = arrange(table, used_places)[0]
+    return EpochPlan(np.concatenate(passes), pass_numbers, class_lengths, batches)
 
 
 class ClientBatches:
-    """A client draws from its examples as its local rule would from a whole data set."""
+    """A client draws from its examples as its local rule would from a whole data set.
 
-    def __init__(self, shares: list[np.ndarray], counts: np.ndarray, sampler: Sampler, size: int, seed: int) -> None:
-        self.shares, self.counts, self.sampler, self.size, self.seed = shares, counts, sampler, size, seed
-        self._latest: dict[int, tuple[int, np.ndarray]] = {}  # by client: an epoch's first step, and its rows
+    The lists go by client: its rows of the training split, its class counts, and the key of its random numbers.
+    """
+
+    def __init__(
+        self, rows: list[np.ndarray], counts: np.ndarray, keys: list[int], sampler: Sampler, batch_size: int, seed: int
+    ) -> None:
+        self.rows = rows
+        self.counts = counts
+        self.keys = keys
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.seed = seed
+        # By client: the first step of its latest epoch, and that epoch's batches. An epoch can last for many rounds.
+        self._latest_epoch: dict[int, tuple[int, np.ndarray]] = {}
 
     def steps(self, client: int, steps: range) -> np.ndarray:
-        """Rows of the training split, by step. Shorter batches end in PADDING."""
-        first, rows = self._latest.get(client, (0, self.shares[client][:0]))
-        if not first <= steps.start < steps.stop <= first + len(rows):
-            length = len(self._layout(client).grid)
-            epochs = range(steps.start // length, ceil(steps.stop / length))
-            first, rows = epochs.start * length, self.epochs(client, epochs)
-            self._latest[client] = (epochs[-1] * length, rows[-length:].copy())
-        return rows[steps.start - first : steps.stop - first]
+        """The batches of these steps: a row for each, which holds rows of the training split and then PADDING."""
+        first_step, batches = self._latest_epoch.get(client, (0, np.empty(0)))
+        if steps.start < first_step or steps.stop > first_step + len(batches):
+            epoch_length = len(self._plan(client).batches)
+            epochs = range(steps.start // epoch_length, ceil(steps.stop / epoch_length))
+            first_step = epochs.start * epoch_length
+            batches = self.epochs(client, epochs)
+            self._latest_epoch[client] = (epochs[-1] * epoch_length, batches[-epoch_length:].copy())
+        return batches[steps.start - first_step : steps.stop - first_step]
 
     def epochs(self, client: int, epochs: range) -> np.ndarray:
-        plan = self._layout(client)
-        if len(self.shares) == 1:
-            order = np.stack([self._central_order(plan, epoch) for epoch in epochs])
+        """The batches of these epochs, in the form of `steps`."""
+        plan = self._plan(client)
+        if self.keys == [0]:
+            queues = np.stack([self._shuffled_as_without_clients(plan, epoch) for epoch in epochs])
         else:
-            keys = _noise(self.seed, client, np.array(epochs)[:, None], np.arange(len(plan.line)))
-            order = plan.line[np.argsort((keys >> 28) | (plan.passes.astype(np.uint64) << 36), kind="stable")]
-        rows = np.where(plan.grid == PADDING, PADDING, self.shares[client][order][:, plan.grid])
-        return rows.reshape(-1, plan.grid.shape[1])
+            queues = self._shuffled(plan, self.keys[client], epochs)
+        rows = self.rows[client][queues]  # by epoch, and by place in the queue
+        batches = np.where(plan.batches == PADDING, PADDING, rows[:, plan.batches])
+        return batches.reshape(-1, plan.batches.shape[1])
 
     def epoch_size(self, client: int) -> tuple[int, int]:
         """Its examples, repeats included, and its steps."""
-        grid = self._layout(client).grid
-        return int((grid != PADDING).sum()), len(grid)
+        batches = self._plan(client).batches
+        return int((batches != PADDING).sum()), len(batches)
 
-    def _layout(self, client: int) -> Layout:
-        return layout(self.sampler, tuple(count for count in self.counts[client].tolist() if count), self.size)
+    def _plan(self, client: int) -> EpochPlan:
+        counts = self.counts[client]
+        return epoch_plan(self.sampler, tuple(counts[counts > 0].tolist()), self.batch_size)
 
-    def _central_order(self, plan: Layout, epoch: int) -> np.ndarray:
+    def _shuffled(self, plan: EpochPlan, key: int, epochs: range) -> np.ndarray:
+        """The queue of each epoch. Sorting by the pass, and then by a random number, shuffles within each pass."""
+        hashes = _hash(self.seed, key, np.array(epochs)[:, None], np.arange(len(plan.queue)))
+        sort_keys = (plan.pass_numbers << RANDOM_BITS) | (hashes >> (64 - RANDOM_BITS))
+        return plan.queue[np.argsort(sort_keys, kind="stable")]
+
+    def _shuffled_as_without_clients(self, plan: EpochPlan, epoch: int) -> np.ndarray:
         """A lone client shuffles as a run without clients does, so the two are equal step by step."""
-        counts, ends = self.counts[0], self.counts[0].cumsum()
-        lengths = np.bincount(np.searchsorted(ends, plan.line, side="right"))
-        queues = [
-            end - count + class_queue(count, length, (self.seed, 0, epoch, number))
-            for number, (count, end, length) in enumerate(zip(counts, ends, lengths, strict=True))
-        ]
-        return np.concatenate(queues)
+        parts = []
+        for label, examples in enumerate(_by_class(self.counts[0])):
+            places = class_queue(len(examples), plan.class_lengths[label], (self.seed, 0, epoch, label))
+            parts.append(examples[places])
+        return np.concatenate(parts)
 
 
-def _noise(*keys: int | np.ndarray) -> np.ndarray:
+def _by_class(counts: np.ndarray) -> list[np.ndarray]:
+    """The places of each class's examples, among examples that are sorted by class."""
+    return np.split(np.arange(counts.sum()), counts.cumsum()[:-1])
+
+
+def _hash(*keys: int | np.ndarray) -> np.ndarray:
     """SplitMix64's hash. Seeding a generator for each epoch of a tiny client would cost more than its steps."""
     state = np.zeros(1, np.uint64)
     for key in keys:

@@ -33,8 +33,10 @@ class TopK:
         return vector[places].tobytes() + pack(places, (len(vector) - 1).bit_length())
 
     def decode(self, message: bytes, length: int, dtype: np.dtype) -> np.ndarray:
-        vector, values = np.zeros(length, dtype), np.frombuffer(message, dtype, kept_of(length, self.fraction))
-        vector[unpack(message[values.nbytes :], len(values), (length - 1).bit_length())] = values
+        values = np.frombuffer(message, dtype, kept_of(length, self.fraction))
+        places = unpack(message[values.nbytes :], len(values), (length - 1).bit_length())
+        vector = np.zeros(length, dtype)
+        vector[places] = values
         return vector
 
 
@@ -49,7 +51,8 @@ class RandomK:
         return seed + vector[self._places(seed, len(vector))].tobytes()
 
     def decode(self, message: bytes, length: int, dtype: np.dtype) -> np.ndarray:
-        vector, values = np.zeros(length, dtype), np.frombuffer(message[8:], dtype)
+        values = np.frombuffer(message[8:], dtype)
+        vector = np.zeros(length, dtype)
         vector[self._places(message[:8], length)] = values * (length / len(values))
         return vector
 
@@ -85,7 +88,11 @@ class Quantised:
 
 def codec_named(name: str) -> Codec:
     kind, _, value = name.partition(":")
-    return Quantised(int(value)) if kind == "quantize" else (TopK if kind == "topk" else RandomK)(float(value))
+    if kind == "quantize":
+        return Quantised(int(value))
+    if kind == "topk":
+        return TopK(float(value))
+    return RandomK(float(value))
 
 
 def kept_of(length: int, fraction: float) -> int:
@@ -117,9 +124,13 @@ class Channel:
         What a message leaves out is then part of the next difference, so nothing is fed back. But the noise of an
         unbiased codec would grow from round to round, so each message is scaled to lie nearest to its vector.
         """
-        self.codec, self.tracks = codec_named(codec) if codec else None, tracks
-        self.length, self.dtype, self.device = len(like), like.dtype, like.device
-        self.feeds_back = isinstance(self.codec, TopK) and not tracks
+        self.codec = codec_named(codec) if codec else None
+        self.length = len(like)
+        self.dtype = like.dtype
+        self.device = like.device
+        is_biased = isinstance(self.codec, TopK)
+        self.feeds_back = is_biased and not tracks
+        self.rescales = tracks and not is_biased
         self.unsent: dict[Sender, Tensor] = {}  # error feedback, by sender
         self.size: int = self.send(like[None], [()], [0]).nbytes  # no codec's size depends on the values
         self.unsent.clear()
@@ -131,13 +142,14 @@ class Channel:
         messages = []
         for vector, sender in zip(vectors.cpu(), senders, strict=True):
             meant = vector + self.unsent.get(sender, 0)
-            messages.append(self.codec.encode(meant.numpy(), np.random.default_rng([*key, *sender])))
-            if self.tracks and not isinstance(self.codec, TopK):
-                decoded = self._decoded(messages[-1])
-                nearest = meant * (meant.dot(decoded) / decoded.dot(decoded)).nan_to_num(1)
-                messages[-1] = self.codec.encode(nearest.numpy(), np.random.default_rng([*key, *sender]))
+            message = self.codec.encode(meant.numpy(), np.random.default_rng([*key, *sender]))
+            if self.rescales:
+                decoded = self._decoded(message)
+                best_scale = (meant.dot(decoded) / decoded.dot(decoded)).nan_to_num(1)
+                message = self.codec.encode((best_scale * meant).numpy(), np.random.default_rng([*key, *sender]))
             if self.feeds_back:
-                self.unsent[sender] = meant - self._decoded(messages[-1])
+                self.unsent[sender] = meant - self._decoded(message)
+            messages.append(message)
         return torch.frombuffer(bytearray().join(messages), dtype=torch.uint8).view(len(messages), -1)
 
     def receive(self, messages: Tensor) -> Tensor:

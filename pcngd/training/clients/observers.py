@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcngd.data.source import Examples
+from pcngd.data.prepare import Data
 from pcngd.machine import Machine
+from pcngd.training.clients.population import Population
 from pcngd.training.clients.work import Results
 
 MOST_RECALLS = 4096  # clients times classes
@@ -18,46 +19,49 @@ class Spread:
 
     def __init__(self, weights: Tensor, shares: dict[int, float], with_iterates: bool) -> None:
         self.shares = shares
-        self.squares, self.total = weights.new_zeros((), dtype=torch.float64), torch.zeros_like(weights)
-        self.iterates = torch.zeros_like(weights) if with_iterates else weights.new_zeros(0)
+        self.squares = weights.new_zeros((), dtype=torch.float64)
+        self.total = torch.zeros_like(weights)
+        self.iterates = torch.zeros_like(weights) if with_iterates else None
 
-    def watch(self, results: Results) -> Results:
+    def watch(self, results: Results) -> None:
         self.squares += torch.linalg.vector_norm(results.vectors, dim=1).double().square().sum()
         if results.classes is None:
             self.total += results.vectors.sum(0)
         if results.iterates is not None:
-            self.iterates += self.total.new_tensor([self.shares[one] for one in results.clients]) @ results.iterates
-        return results
+            shares = self.total.new_tensor([self.shares[client] for client in results.clients])
+            self.iterates += shares @ results.iterates
 
-    def finish(self, machine: Machine) -> None:
-        machine.all_reduce(self.squares, self.total, *([self.iterates] if len(self.iterates) else []))
+    def add_up_over_processes(self, machine: Machine) -> None:
+        machine.all_reduce(self.squares, self.total)
+        if self.iterates is not None:
+            machine.all_reduce(self.iterates)
 
     def drift(self) -> Tensor:
         """(1/K) Σ ‖x̄ − x_k‖²"""
         count = len(self.shares)
-        return (self.squares / count - (torch.linalg.vector_norm(self.total).double() / count) ** 2).clamp(min=0)
-
-
-def by_client(owners: np.ndarray, labels: np.ndarray, correct: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Each client's accuracy, and its recall of each class. NaN where it has no example."""
-    cells = owners * shape[1] + labels
-    held, hits = (
-        torch.from_numpy(np.bincount(cells, weights, shape[0] * shape[1]).reshape(shape)).double()
-        for weights in (None, correct.numpy())
-    )
-    return hits.sum(1) / held.sum(1), hits / held
+        length_of_mean = torch.linalg.vector_norm(self.total).double() / count
+        return (self.squares / count - length_of_mean**2).clamp(min=0)
 
 
 def client_measures(
-    owners: np.ndarray, train: Examples, test: Examples | None, correct: dict[str, Tensor], shape: tuple[int, ...]
+    clients: Population, data: Data, correct: dict[str, Tensor], tests_have_clients: bool
 ) -> dict[str, Any]:
-    """`test` is given where its examples have clients too."""
-    accuracy, recall = by_client(owners, train.labels, correct["train"], shape)
+    """Each client's accuracy, and its recall of each class. They are NaN where it has no example."""
+    hits = np.zeros(clients.counts.shape)
+    np.add.at(hits, (clients.owners, data.splits["train"].labels), correct["train"].numpy())
+    accuracy = _ratio(hits.sum(1), clients.sizes)
     measures = {
         "clients/accuracy": accuracy,
         "clients/worst_accuracy": accuracy.nan_to_num(1).min(),
-        "clients/recall": recall if recall.numel() <= MOST_RECALLS else None,
+        "clients/recall": _ratio(hits, clients.counts) if hits.size <= MOST_RECALLS else None,
     }
-    if test is not None and test.groups is not None:
-        measures["clients/test_accuracy"] = by_client(test.groups, test.labels, correct["test"], shape)[0]
+    test_owners = data.splits["test"].groups
+    if tests_have_clients and test_owners is not None:
+        test_hits = np.bincount(test_owners, correct["test"].numpy(), minlength=len(hits))
+        measures["clients/test_accuracy"] = _ratio(test_hits, np.bincount(test_owners, minlength=len(hits)))
     return measures
+
+
+def _ratio(hits: np.ndarray, examples: np.ndarray) -> Tensor:
+    """In torch, which takes 0/0 without a warning."""
+    return torch.from_numpy(hits).double() / torch.from_numpy(examples)

@@ -24,8 +24,9 @@ def shards(labels: np.ndarray, clients: int, each: float, rng: np.random.Generat
             f"{clients:,} clients with {int(each):,} shards each need more than the {len(labels):,} training "
             "examples; use fewer clients or shards."
         )
-    places = np.lexsort((rng.random(len(labels)), labels)).argsort()
-    return (rng.permutation(count) % clients)[places * count // len(labels)]
+    sorted_places = np.lexsort((rng.random(len(labels)), labels)).argsort()
+    shard_owners = rng.permutation(count) % clients
+    return shard_owners[sorted_places * count // len(labels)]
 
 
 def dirichlet(labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator) -> np.ndarray:
@@ -36,7 +37,8 @@ def dirichlet(labels: np.ndarray, clients: int, alpha: float, rng: np.random.Gen
         logs = alpha * np.log(rng.gamma(alpha + 1, size=clients)) - rng.exponential(size=clients)
         with np.errstate(over="ignore"):
             shares = np.exp((logs - logs.max()) / alpha)
-        owners[labels == label] = rng.permutation(_in_shares(int((labels == label).sum()), shares))
+        members = np.flatnonzero(labels == label)
+        owners[members] = rng.permutation(_in_shares(len(members), shares))
     return owners
 
 
@@ -50,18 +52,15 @@ def unequal(labels: np.ndarray, clients: int, sigma: float, rng: np.random.Gener
 PARTITIONS: dict[str, Partition] = {"iid": iid, "shards": shards, "dirichlet": dirichlet, "unequal": unequal}
 
 
-def partition(data: Data, options: ClientOptions, data_seed: int) -> list[np.ndarray]:
-    """Each client's rows of the training split, in rising order, and so sorted by class."""
+def owners_of_examples(data: Data, options: ClientOptions, clients: int, data_seed: int) -> np.ndarray:
+    """Each training example's client."""
     train = data.splits["train"]
-    kind, _, value = options.partition.partition(":")
-    clients = len(client_names(data, options))
     if are_in_the_data(data, options):
         assert train.groups is not None
-        owners = train.groups
-    else:
-        rng = np.random.default_rng([data_seed, clients])
-        owners = PARTITIONS[kind](train.labels, clients, float(value or 0), rng)
-    return np.split(np.argsort(owners, kind="stable"), np.bincount(owners, minlength=clients).cumsum()[:-1])
+        return train.groups
+    kind, _, value = options.partition.partition(":")
+    rng = np.random.default_rng([data_seed, clients])
+    return PARTITIONS[kind](train.labels, clients, float(value or 0), rng)
 
 
 def are_in_the_data(data: Data, options: ClientOptions) -> bool:
@@ -86,5 +85,6 @@ def client_names(data: Data, options: ClientOptions) -> list[str]:
 
 
 def _in_shares(count: int, shares: np.ndarray) -> np.ndarray:
+    """`count` clients' numbers, each as often as its share says."""
     ends = np.rint(shares.cumsum() / shares.sum() * count).astype(int)
     return np.repeat(np.arange(len(shares)), np.diff(ends, prepend=0))

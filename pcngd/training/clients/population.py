@@ -1,29 +1,43 @@
 """The clients of a run: what each holds, and which process it lives in."""
 
+import zlib
+
 import numpy as np
 
 from pcngd.algorithms.federated.options import ClientOptions
 from pcngd.data.prepare import Data
 from pcngd.errors import BadInput, notice
 from pcngd.machine import Machine
-from pcngd.training.clients.partition import client_names, partition
+from pcngd.training.clients.partition import client_names, owners_of_examples
 
 
 class Population:
     def __init__(self, data: Data, options: ClientOptions, data_seed: int, machine: Machine) -> None:
-        self.names, self.shares = client_names(data, options), partition(data, options, data_seed)
-        self.sizes = np.array([len(share) for share in self.shares])
-        self.owners = np.empty(self.sizes.sum(), int)  # of each training example
-        self.owners[np.concatenate(self.shares)] = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        self.counts = np.zeros((len(self.sizes), len(data.names)), int)
+        self.names = client_names(data, options)
+        count = len(self.names)
+        self.owners = owners_of_examples(data, options, count, data_seed)  # of each training example
+
+        # The rest goes by client.
+        self.sizes = np.bincount(self.owners, minlength=count)
+        self.rows = np.split(np.argsort(self.owners, kind="stable"), self.sizes.cumsum()[:-1])  # sorted by class
+        self.counts = np.zeros((count, len(data.names)), int)  # of each class
         np.add.at(self.counts, (self.owners, data.splits["train"].labels), 1)
-        holding = np.count_nonzero(self.sizes)
-        ranks = ((self.sizes > 0).cumsum() - 1) % machine.processes if data.holders is None else data.holders
-        if idle := set(range(machine.processes)) - set(ranks[self.sizes > 0].tolist()):
-            raise BadInput(f"{holding} clients hold examples, and none is in process {min(idle)}; start fewer.")
-        if holding < len(self.sizes):
-            notice(f"{len(self.sizes) - holding:,} of the {len(self.sizes):,} clients hold no example, and sit out.")
-        self.is_here = (self.sizes > 0) & (ranks == machine.rank)
+        self.keys = list(range(count))  # of its random numbers
+        if options.is_private() and data.holders is not None:
+            # A new client renumbers the others, and that must not change their batches.
+            self.keys = [zlib.crc32(ascii(name).encode()) for name in self.names]
+
+        has_examples = self.sizes > 0
+        ranks = data.holders
+        if ranks is None:
+            ranks = (has_examples.cumsum() - 1) % machine.processes
+        self.is_here = has_examples & (ranks == machine.rank)
+        if idle := set(range(machine.processes)) - set(ranks[has_examples].tolist()):
+            raise BadInput(
+                f"{has_examples.sum()} clients hold examples, and none is in process {min(idle)}; start fewer."
+            )
+        if not has_examples.all():
+            notice(f"{count - has_examples.sum():,} of the {count:,} clients hold no example, and sit out.")
 
     def rows_here(self, data: Data) -> dict[str, np.ndarray]:
         """By split. Clients with files of their own also keep their validation and test examples."""

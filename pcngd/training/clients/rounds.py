@@ -1,7 +1,8 @@
 """Plans a round: who is selected, on which examples, who answers in time, and with what weight."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
+from typing import Protocol
 
 import numpy as np
 
@@ -9,15 +10,16 @@ from pcngd import seeds
 from pcngd.algorithms.federated import Federated
 from pcngd.algorithms.federated.options import ClientOptions
 from pcngd.algorithms.per_class import Rule
-from pcngd.training.clients.batches import PADDING, ClientBatches
+from pcngd.training.clients.batches import ClientBatches
 from pcngd.training.clients.devices import FORWARD_SHARE, Devices
 from pcngd.training.clients.population import Population
-from pcngd.training.clients.selection import Selection
+from pcngd.training.clients.selection import Selector
 from pcngd.training.clients.timetable import Timetable
 from pcngd.training.clients.work import Task
 from pcngd.training.trainer import Job
 
 LOSS_BYTES = np.float64().nbytes  # a candidate's answer
+SAMPLED_CLIENTS = 256  # stand for all in the length of an epoch, since planning every client's would be slow
 
 
 @dataclass(frozen=True)
@@ -33,82 +35,99 @@ class Round:
     seconds: float
 
 
-@dataclass(frozen=True)
-class Questions:
-    """What planning needs to know of the run as it stands."""
+class RunAsItStands(Protocol):
+    """What planning needs to ask of the trainer."""
 
-    losses: Callable[[np.ndarray], np.ndarray]  # of the common model, on some clients
-    bytes_down: Callable[[np.ndarray], np.ndarray]  # of the model
-    state_bytes_down: Callable[[np.ndarray], np.ndarray]  # of the states' mean, which a mere candidate does not need
-    bytes_up: Callable[[Task], int]
+    step: int
+
+    def losses(self, clients: np.ndarray) -> np.ndarray: ...
+    def model_bytes_for(self, clients: np.ndarray) -> np.ndarray: ...
+    def state_bytes_for(self, clients: np.ndarray) -> np.ndarray: ...
+    def upload_bytes(self, task: Task) -> int: ...
 
 
 class Planner:
-    """It keeps no state: a round follows from the seed, its number and the answers to the questions."""
+    """It keeps no state: a round follows from a seed, its number and the trainer's answers."""
 
     def __init__(self, clients: Population, job: Job) -> None:
         algorithm: Federated = job.algorithms["algorithm"]
         self.rule: Rule = job.algorithms["local_rule"]
         self.options: ClientOptions = job.family
-        self.sizes = clients.sizes
-        self.batches = ClientBatches(clients.shares, clients.counts, self.rule.batches, job.options.BS, job.seed)
-        self.selection = Selection(self.sizes, self.options)
-        self.devices = Devices(len(self.sizes), self.options, job.seed)
-        self.importance = self.selection.correction * (self.sizes if algorithm.by_size else 1)
-        epochs = algorithm.local_epochs(self.options.values())
-        steps_per_epoch = float(self.sizes.sum() / self._examples_in_a_step(epochs))
-        self.timetable = Timetable(self.options, job.options, epochs, steps_per_epoch)
-
-    def plan(self, seed: int, number: int, step: int, ask: Questions) -> Round:
-        rng, steps = np.random.default_rng([seed, seeds.SELECTION, number]), self.timetable.round_after(step)
-        deadline = self.options.deadline or np.inf
-
-        def poll_seconds(asked: np.ndarray) -> np.ndarray:
-            return self.devices.seconds(asked, FORWARD_SHARE * self.sizes[asked], ask.bytes_down(asked) + LOSS_BYTES)
-
-        chosen = self.selection.draw(rng, ask.losses, lambda asked: poll_seconds(asked) <= deadline)
-        clients, polled = chosen.clients, chosen.polled
-        contacted = polled if len(polled) else clients
-        down, state_down = ask.bytes_down(contacted), ask.state_bytes_down(clients)
-        polling = poll_seconds(polled)
-        tasks = [self._task(client, steps) for client in clients.tolist()]
-        examples = np.array([np.count_nonzero(task.rows != PADDING) for task in tasks], int)
-        transferred = np.array([ask.bytes_up(task) for task in tasks]) + state_down + (0 if len(polled) else down)
-        work = examples + np.array(
-            [self.rule.whole_set_passes(len(task.rows)) * self.sizes[task.client] for task in tasks]
+        self.clients = clients
+        self.local_epochs = algorithm.local_epochs(self.options.values())
+        self.batches = ClientBatches(
+            clients.rows, clients.counts, clients.keys, self.rule.batches, job.options.BS, job.seed
         )
-        answers, seconds = self.devices.outcome(self.devices.seconds(clients, work, transferred), rng)
+        self.selector = Selector(clients.sizes, self.options)
+        self.devices = Devices(clients.keys, self.options, job.seed)
+        self.timetable = Timetable(self.options, job.options, self._steps_per_epoch())
+        # Under --noise, a client's share may depend neither on its data nor on who else answered.
+        self.share_under_noise = 1 / (self.options.participation * len(clients.names))
+        self.importance = np.ones(len(clients.names))
+        if algorithm.by_size:
+            self.importance *= clients.sizes
+        if self.options.selection == "size":  # or a client that is drawn more often would count twice
+            self.importance /= self.selector.chances.clip(min=1e-300)
+
+    def plan(self, seed: int, number: int, run: RunAsItStands) -> Round:
+        rng = np.random.default_rng([seed, seeds.SELECTION, number])
+        steps = self.timetable.round_after(run.step)
+        contacted = self.selector.draw(rng)
+        model_bytes = run.model_bytes_for(contacted)
+
+        selected = contacted
+        bytes_before_training = model_bytes
+        poll_seconds = np.zeros(0)
+        if self.selector.polls:
+            poll_work = FORWARD_SHARE * self.clients.sizes[contacted]
+            poll_seconds = self.devices.seconds(contacted, poll_work, model_bytes + LOSS_BYTES)
+            heard = contacted[poll_seconds <= self.devices.deadline]
+            selected = self.selector.with_highest_losses(heard, run.losses(heard))
+            bytes_before_training = np.zeros_like(selected)  # the model came with the poll
+
+        tasks = [self._task(client, steps) for client in selected.tolist()]
+        examples = np.array([len(task.examples()) for task in tasks], int)
+        whole_set_passes = np.array([self.rule.whole_set_passes(len(task.batches)) for task in tasks])
+        work = examples + whole_set_passes * self.clients.sizes[selected]
+        state_bytes = run.state_bytes_for(selected)
+        transferred = bytes_before_training + state_bytes + [run.upload_bytes(task) for task in tasks]
+        answers, seconds = self.devices.outcome(self.devices.seconds(selected, work, transferred), rng)
         return Round(
-            steps,
-            [task for task, answers in zip(tasks, answers.tolist(), strict=True) if answers],
-            self._shares(clients[answers]),
-            contacted,
-            clients,
-            int(examples[answers].sum()),
-            int(down.sum() + state_down.sum()),
-            LOSS_BYTES * int((polling <= deadline).sum()),
-            float(min(polling.max(initial=0), deadline) + seconds),
+            steps=steps,
+            tasks=list(compress(tasks, answers)),
+            shares=self._shares(selected[answers]),
+            contacted=contacted,
+            selected=selected,
+            examples=int(examples[answers].sum()),
+            bytes_down=int(model_bytes.sum() + state_bytes.sum()),
+            bytes_polled=LOSS_BYTES * int((poll_seconds <= self.devices.deadline).sum()),
+            seconds=float(min(poll_seconds.max(initial=0), self.devices.deadline) + seconds),
         )
-
-    def private_share(self) -> float:
-        """Under --noise, a weight may depend neither on a client's data nor on who else answered."""
-        return 1 / (self.options.participation * len(self.sizes))
 
     def _shares(self, clients: np.ndarray) -> dict[int, float]:
         if self.options.noise:
-            return dict.fromkeys(clients.tolist(), self.private_share())
-        weights = self.importance[clients]
-        return dict(zip(clients.tolist(), (weights / (weights.sum() or 1)).tolist(), strict=True))
+            return dict.fromkeys(clients.tolist(), self.share_under_noise)
+        shares = self.importance[clients] / self.importance[clients].sum()
+        return dict(zip(clients.tolist(), shares.tolist(), strict=True))
 
-    def _examples_in_a_step(self, epochs: int | None) -> float:
-        """On average. Laying out every client's epoch would be slow, so at most 256 of all sizes stand for them."""
-        holding = np.argsort(self.sizes, kind="stable")[-len(self.selection.eligible) :]
-        sample = holding[((np.arange(256) + 0.5) * len(holding) / 256).astype(int)] if len(holding) > 256 else holding
-        examples, steps = np.array([self.batches.epoch_size(client) for client in sample]).T
-        return float(self.selection.count * (epochs * examples if epochs else examples / steps).mean())
+    def _steps_per_epoch(self) -> float:
+        """The steps in which the selected clients see, on average, as many examples as all clients hold."""
+        if self.options.is_private() and self.local_epochs:  # the number of rounds must not depend on the sizes
+            return 1 / (self.options.participation * self.local_epochs)
+        sizes = self.clients.sizes
+        sample = np.argsort(sizes, kind="stable")[-len(self.selector.eligible) :]
+        if len(sample) > SAMPLED_CLIENTS:
+            quantiles = (np.arange(SAMPLED_CLIENTS) + 0.5) / SAMPLED_CLIENTS
+            sample = sample[(quantiles * len(sample)).astype(int)]
+        examples, steps = np.transpose([self.batches.epoch_size(client) for client in sample])
+        examples_in_a_step = examples * self.local_epochs if self.local_epochs else examples / steps
+        return float(sizes.sum() / (self.selector.count * examples_in_a_step.mean()))
 
     def _task(self, client: int, steps: range) -> Task:
-        epochs = self.timetable.epochs
-        if epochs:
-            return Task(client, self.batches.epochs(client, range(steps.start * epochs, steps.stop * epochs)))
-        return Task(client, self.batches.steps(client, steps))
+        if self.local_epochs:
+            batches = self.batches.epochs(
+                client, range(steps.start * self.local_epochs, steps.stop * self.local_epochs)
+            )
+        else:
+            batches = self.batches.steps(client, steps)
+        return Task(client, self.clients.keys[client], batches)

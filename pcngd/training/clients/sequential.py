@@ -45,10 +45,13 @@ class Sequential:
     """Each client gets a fresh copy of the local rule for each round."""
 
     def __init__(self, trainer: Trainer[Any], algorithm: Federated, rule: Rule, population: Population) -> None:
-        self.trainer, self.algorithm, self.rule, self.population = trainer, algorithm, rule, population
-        self.train_split, anatomy = trainer.splits["train"], trainer.anatomy
-        rows = None if anatomy.couples_examples or anatomy.has_dropout else trainer.method.max_rows
-        self.method = replace(trainer.method, max_rows=rows, rank=0, processes=1)
+        self.trainer = trainer
+        self.algorithm = algorithm
+        self.rule = rule
+        self.population = population
+        self.method = replace(trainer.method, rank=0, processes=1)
+        if trainer.anatomy.couples_examples or trainer.anatomy.has_dropout:  # cutting a batch would change its result
+            self.method = replace(self.method, max_rows=None)
         self.weights = Flat(trainer.parameters, trainer.parameters[0])
         self.buffers = Flat(changing_buffers(trainer.model, floating=True), trainer.parameters[0])
         self.counters = changing_buffers(trainer.model, floating=False)
@@ -66,27 +69,30 @@ class Sequential:
             yield results
 
     def _train(self, task: Task, config: RoundConfig) -> Results:
-        trainer, share = self.trainer, self.population.shares[task.client]
-        by_class = self.algorithm.sends_class_gradients
+        trainer = self.trainer
+        split = trainer.splits["train"]
+        sends_classes = self.algorithm.sends_class_gradients
         counts = torch.from_numpy(self.population.counts[task.client]).to(trainer.machine.device)
-        rule = trainer.started(self.rule, counts, lambda: batch_of(self.train_split, share), self.method)
-        cohort = Cohort(
-            self.algorithm, [task], config, self.weights, [one.detach()[None] for one in trainer.parameters]
-        )
-        sums = None
-        for step, rows in enumerate(task.rows):
+        client_rows = self.population.rows[task.client]
+        rule = trainer.started(self.rule, counts, lambda: batch_of(split, client_rows), self.method)
+        stacks = [parameter.detach()[None] for parameter in trainer.parameters]
+        cohort = Cohort(self.algorithm, [task], config, self.weights, stacks)
+        class_sums = None
+        for step, rows in enumerate(task.batches):
             cohort.begin_step(step)
-            key = (config.round, task.client, step)
+            key = (config.round, task.key, step)
             trainer.seed_dropout(*key)
-            batch = trainer.augmented(batch_of(self.train_split, rows[rows != PADDING]), *key)
-            gradients = (KeptGradients if by_class else BatchGradients)(trainer.model, batch, self.method)
-            if by_class:
+            batch = trainer.augmented(batch_of(split, rows[rows != PADDING]), *key)
+            gradients = (KeptGradients if sends_classes else BatchGradients)(trainer.model, batch, self.method)
+            if sends_classes:
                 with trainer.machine.autocast():
-                    sums = gradients.matrix().rows if sums is None else sums + gradients.matrix().rows
-            if not by_class or step < len(task.rows) - 1:
-                cohort.descend(trainer.direction_of(rule, gradients).items(), self.decay)
+                    of_batch = gradients.matrix().rows
+                class_sums = of_batch if class_sums is None else class_sums + of_batch
+                if step == len(task.batches) - 1:  # nothing is sent of the weights
+                    break
+            cohort.descend(trainer.direction_of(rule, gradients).items(), self.decay)
         buffers = self.buffers.read()[None]
-        if sums is None:
+        if class_sums is None:
             return cohort.results(buffers)
-        classes = self.train_split.classes_among(task.rows[task.rows != PADDING])
-        return Results([task.client] * len(classes), classes, sums[classes], buffers, None)
+        classes = split.classes_among(task.examples())
+        return Results([task.client] * len(classes), class_sums[classes], buffers, classes)

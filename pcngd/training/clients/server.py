@@ -1,5 +1,6 @@
 """The server: it combines what the clients sent, and sends out what that changed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ class Totals:
     """The weighted sums of a round's uploads. `vectors` has one row, or one for each class."""
 
     def __init__(self, rows: int, weights: Tensor, buffers: Tensor) -> None:
-        self.vectors, self.buffers = weights.new_zeros(rows, len(weights)), torch.zeros_like(buffers)
+        self.vectors = weights.new_zeros(rows, len(weights))
+        self.buffers = torch.zeros_like(buffers)
         self.bytes = 0
 
     def add(self, upload: Upload, channel: Channel, shares: dict[int, float]) -> None:
@@ -36,33 +38,45 @@ class Downlink:
     A client that has missed rounds gets their messages, or the whole model if that is shorter.
     """
 
-    def __init__(self, channel: Channel, buffer_bytes: int, clients: int, machine: Machine) -> None:
-        self.channel, self.machine = channel, machine
-        self.whole, self.buffer_bytes = channel.length * channel.dtype.itemsize, buffer_bytes
+    def __init__(self, channel: Channel, clients: int, machine: Machine) -> None:
+        self.channel = channel
+        self.machine = machine
+        self.whole_bytes = channel.length * channel.dtype.itemsize  # of the vector without a codec
         self.sent = 0  # all messages so far, in bytes
-        self.known = np.full(clients, -self.whole)  # `sent` when each client last heard from the server
+        self.known = np.full(clients, -self.whole_bytes)  # `sent` when each client last heard from the server
 
     def bytes_for(self, clients: np.ndarray) -> np.ndarray:
-        missed = self.sent - self.known[clients] if self.channel.codec else np.full(len(clients), self.whole)
-        return missed.clip(max=self.whole) + self.buffer_bytes
+        if self.channel.codec is None:
+            return np.full(len(clients), self.whole_bytes)
+        missed: np.ndarray = self.sent - self.known[clients]
+        return missed.clip(max=self.whole_bytes)
 
     def delivered(self, clients: np.ndarray) -> None:
         self.known[clients] = self.sent
 
-    def publish(self, old: Tensor, new: Tensor, buffers: Tensor, key: list[int]) -> tuple[Tensor, Tensor]:
-        """The weights and the buffers that all processes go on with. Only the server's arguments count."""
-
-        def encode() -> tuple[Tensor, Tensor]:
-            message = self.channel.send((new - old if self.channel.codec else new)[None], [()], key)
-            return (message.cpu(), buffers.cpu()) if self.machine.processes > 1 else (message, buffers)
-
-        message, buffers = self.machine.broadcast(encode)
-        self.sent += message.nbytes
-        received = self.channel.receive(message)[0]
-        return old + received if self.channel.codec else received, buffers
+    def publish(self, old: Tensor, new: Tensor, key: list[int]) -> Tensor:
+        """The vector that all processes go on with. Only the server's `new` counts."""
+        if self.channel.codec is None:
+            return self._sent(new, key)
+        return old + self._sent(new - old, key)
 
     def state(self) -> dict[str, Any]:
         return {"sent": self.sent, "known": torch.from_numpy(self.known), "unsent": self.channel.unsent}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.sent, self.known, self.channel.unsent = state["sent"], state["known"].numpy(), state["unsent"]
+        self.sent = state["sent"]
+        self.known = state["known"].numpy()
+        self.channel.unsent = state["unsent"]
+
+    def _sent(self, vector: Tensor, key: list[int]) -> Tensor:
+        """The vector as it is received."""
+        message = from_server(lambda: self.channel.send(vector[None], [()], key), self.machine)
+        self.sent += message.nbytes
+        return self.channel.receive(message)[0]
+
+
+def from_server(make: Callable[[], Tensor], machine: Machine) -> Tensor:
+    """Only the first process calls `make`. Between processes, its tensor travels in the host's memory."""
+    if machine.processes == 1:
+        return make()
+    return machine.broadcast(lambda: make().cpu())

@@ -1,5 +1,6 @@
 """Which runs can train their clients side by side. `python -m benchmarks.clients Data stacking` shows what it gains."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,10 @@ from pcngd.gradients.needs import Needs
 from pcngd.training.clients.stacked_layers import ACTIVATIONS
 from pcngd.training.trainer import Trainer
 
-ON_MAPS, ON_ROWS = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, *ACTIVATIONS), (nn.Linear, nn.Dropout, *ACTIVATIONS)
-# The stacked weights stay in a CPU's last cache. In numbers.
-CPU_WEIGHTS, GPU_WEIGHTS = 2**21, 2**28
+ON_MAPS = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, *ACTIVATIONS)
+ON_ROWS = (nn.Linear, nn.Dropout, *ACTIVATIONS)
+CPU_WEIGHTS = 2**21  # numbers in a stack, so that it stays in the last cache
+GPU_WEIGHTS = 2**28
 # Class norms come from products between all examples of a batch, which pays up to this size.
 LARGEST_NORMALISED_BATCH = 256
 
@@ -32,29 +34,38 @@ class Chain:
 
 
 def stackable(trainer: Trainer[Any], algorithm: Federated, rule: Rule, family: ClientOptions) -> Chain | None:
-    options, max_rows = trainer.options, trainer.method.max_rows or 1
-    if (options.engine, options.augment) != ("auto", "none") or trainer.machine.precision == "bf16":
+    """None where the clients must train one at a time."""
+    options = trainer.options
+    if options.engine != "auto" or options.augment != "none" or trainer.machine.precision == "bf16":
         return None
-    chain, largest_batch = _chain(trainer), len(trainer.splits["train"]) if rule.batches is whole_set else options.BS
+    chain = _chain(trainer)
     if chain is None or rule.needs() is Needs.ALL_GROUPS:
         return None
+    needs_norms = rule.needs() is Needs.OWN_NORM
+    max_rows = trainer.method.max_rows or 1
+    largest_batch = len(trainer.splits["train"]) if rule.batches is whole_set else options.BS
+
     if chain.trunk:  # which gives no class's own gradient
-        is_plain = rule.needs() is Needs.SIZES and not algorithm.sends_class_gradients
-        return chain if is_plain and chain.most_clients > 1 and 2 * largest_batch <= max_rows else None
-    if rule.needs() is Needs.OWN_NORM and (rule.batches is whole_set or options.BS > LARGEST_NORMALISED_BATCH):
+        if needs_norms or algorithm.sends_class_gradients or chain.most_clients < 2 or 2 * largest_batch > max_rows:
+            return None
+    elif needs_norms and (rule.batches is whole_set or options.BS > LARGEST_NORMALISED_BATCH):
         return None
-    if algorithm.sends_class_gradients:  # all that a round passes through the layers is kept until its end
+    elif algorithm.sends_class_gradients:  # all that a round passes through the layers is kept until its end
         is_open_ended = algorithm.local_epochs(family.values()) or family.sync_steps
-        return None if is_open_ended or (family.local_steps or 1) * largest_batch > max_rows else chain
+        if is_open_ended or (family.local_steps or 1) * largest_batch > max_rows:
+            return None
     return chain
 
 
 def _chain(trainer: Trainer[Any]) -> Chain | None:
-    inputs = trainer.splits["train"].first_inputs(2)
-    calls = [] if trainer.anatomy.couples_examples else _calls(trainer.model, inputs)
+    if trainer.anatomy.couples_examples:
+        return None
+    calls = _calls(trainer.model, trainer.splits["train"].first_inputs(2))
     flatten = next((place for place, (layer, _) in enumerate(calls) if type(layer) is nn.Flatten), -1)
-    on_maps, on_rows = calls[: max(0, flatten)], calls[flatten + 1 :]
-    trunk, head = ([layer for layer, _ in part] for part in (on_maps, on_rows))
+    on_maps = calls[: max(0, flatten)]
+    on_rows = calls[flatten + 1 :]
+    trunk = [layer for layer, _ in on_maps]
+    head = [layer for layer, _ in on_rows]
     parameters = [id(parameter) for layer in (*trunk, *head) for parameter in layer.parameters()]
     fits = (
         all(type(layer) in ON_MAPS and len(shape) == 4 for layer, shape in on_maps)
@@ -64,31 +75,38 @@ def _chain(trainer: Trainer[Any]) -> Chain | None:
         and nn.Linear in map(type, head)
         and parameters == list(map(id, trainer.parameters))
     )
+    if not fits:
+        return None
     dropouts = [(layer, shape[1]) for layer, shape in on_rows if type(layer) is nn.Dropout]
     room = CPU_WEIGHTS if trainer.machine.device.type == "cpu" else GPU_WEIGHTS
-    return Chain(trunk, head, dropouts, room // trainer.anatomy.parameters) if fits else None
+    return Chain(trunk, head, dropouts, room // trainer.anatomy.parameters)
 
 
 @torch.no_grad()
 def _calls(model: nn.Module, inputs: Tensor) -> list[tuple[nn.Module, torch.Size]]:
     """The layers in order, with the shapes of their outputs, if each takes the last one's untouched. Else empty."""
-    leaves = [module for module in model.modules() if next(module.children(), None) is None]
     if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
         return []
-    layers: list[nn.Module] = []
-    given, taken = [(inputs, inputs._version)], []
+    calls: list[tuple[nn.Module, torch.Size]] = []
+    latest = inputs
+    latest_version = inputs._version  # it rises with each change in place
+    is_chain = True
 
-    def after(layer: nn.Module, _: object, output: Any) -> None:
-        layers.append(layer)
-        given.append((output, output._version if isinstance(output, Tensor) else -1))
+    def check_link(_: nn.Module, arguments: tuple[Any, ...]) -> None:
+        nonlocal is_chain
+        is_chain = is_chain and bool(arguments) and arguments[0] is latest and latest._version == latest_version
 
-    def before(_: nn.Module, arguments: tuple[Any, ...]) -> None:
-        taken.append((arguments[0], arguments[0]._version) if arguments and torch.is_tensor(arguments[0]) else (0, 0))
+    def note_output(layer: nn.Module, _: object, output: Any) -> None:
+        nonlocal latest, latest_version
+        if isinstance(output, Tensor):
+            latest = output
+            latest_version = output._version
+        calls.append((layer, latest.shape))
 
-    hooks = [leaf.register_forward_hook(after) for leaf in leaves]
-    hooks += [leaf.register_forward_pre_hook(before) for leaf in leaves]
-    before(model, (model(inputs),))
-    for hook in hooks:
-        hook.remove()
-    linked = all(out is into and version == then for (out, version), (into, then) in zip(given, taken, strict=True))
-    return [(layer, out.shape) for layer, (out, _) in zip(layers, given[1:], strict=True)] if linked else []
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if next(module.children(), None) is None:
+                hooks.enter_context(module.register_forward_pre_hook(check_link))
+                hooks.enter_context(module.register_forward_hook(note_output))
+        check_link(model, (model(inputs),))
+    return calls if is_chain else []

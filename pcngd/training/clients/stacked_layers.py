@@ -27,18 +27,20 @@ class Trunk:
         with torch.enable_grad():
             for layer in layers:
                 if isinstance(layer, nn.Conv2d):
-                    own = [next(stacks).flatten(0, 1).detach().requires_grad_() for _ in layer.parameters()]
-                    bias, groups = None if layer.bias is None else own[1], self.clients * layer.groups
-                    maps = F.conv2d(maps, own[0], bias, layer.stride, layer.padding, layer.dilation, groups)
-                    self.weights += own
+                    weights = [next(stacks).flatten(0, 1).detach().requires_grad_() for _ in layer.parameters()]
+                    bias = None if layer.bias is None else weights[1]
+                    groups = self.clients * layer.groups
+                    maps = F.conv2d(maps, weights[0], bias, layer.stride, layer.padding, layer.dilation, groups)
+                    self.weights += weights
                 else:
                     maps = layer(maps)
         self.maps = maps
         self.outputs = maps.detach().unflatten(1, (self.clients, -1)).transpose(0, 1)
 
-    def gradients(self, of_outputs: Tensor) -> list[Tensor]:
+    def gradients(self, of_outputs: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Its weights, each with its gradient."""
         of_maps = self._side_by_side(of_outputs.view(self.outputs.shape))
-        return list(torch.autograd.grad(self.maps, self.weights, of_maps))
+        return list(zip(self.weights, torch.autograd.grad(self.maps, self.weights, of_maps), strict=True))
 
     def _side_by_side(self, by_client: Tensor) -> Tensor:
         return by_client.transpose(0, 1).flatten(1, 2).contiguous(memory_format=self.layout)
@@ -87,11 +89,15 @@ class Head:
         self.backwards: list[Callable[[Tensor], Tensor]] = []
         for layer in layers:
             if isinstance(layer, nn.Linear):
-                self.dense.append(dense := Dense(next(stacks), None if layer.bias is None else next(stacks), values))
+                weight = next(stacks)
+                bias = None if layer.bias is None else next(stacks)
+                dense = Dense(weight, bias, values)
+                self.dense.append(dense)
                 values = dense.forward()
                 self.backwards.append(dense.backward)
             elif isinstance(layer, nn.Dropout):
-                values = values * (mask := next(masks))
+                mask = next(masks)
+                values = values * mask
                 self.backwards.append(mask.mul)
             else:
                 forward, backward = ACTIVATIONS[type(layer)]

@@ -7,9 +7,12 @@ from torch import Tensor, nn
 
 
 class Flat:
+    """Some tensors, read and written as one vector. `like` gives its type and device where there is no tensor."""
+
     def __init__(self, tensors: Sequence[Tensor], like: Tensor) -> None:
-        self.tensors, self.empty = tensors, like.new_zeros(0)
-        self.size = sum(tensor.numel() for tensor in tensors)
+        self.tensors = tensors
+        self.sizes = [tensor.numel() for tensor in tensors]
+        self.empty = like.new_zeros(0)
 
     @torch.no_grad()
     def read(self) -> Tensor:
@@ -22,15 +25,17 @@ class Flat:
 
     def stacked(self, vector: Tensor, copies: int) -> list[Tensor]:
         """For each tensor, so many copies of its part. Each lies in memory as the tensor does, one after the other."""
-        return [
-            one.new_empty_strided((copies, *one.shape), (one.numel(), *one.stride())).copy_(part)
-            for one, part in zip(self.tensors, self.parts(vector), strict=True)
-        ]
+        stacks = []
+        for tensor, part in zip(self.tensors, self.parts(vector), strict=True):
+            stack = tensor.new_empty_strided((copies, *tensor.shape), (tensor.numel(), *tensor.stride()))
+            stacks.append(stack.copy_(part))
+        return stacks
 
     def parts(self, vector: Tensor) -> list[Tensor]:
-        """Of the last dimension."""
-        pieces = vector.split([tensor.numel() for tensor in self.tensors], -1) if self.tensors else ()
-        return [piece.view(*vector.shape[:-1], *one.shape) for one, piece in zip(self.tensors, pieces, strict=True)]
+        """Views of its last dimension, in the tensors' shapes."""
+        pieces = vector.split_with_sizes(self.sizes, -1)
+        leading = vector.shape[:-1]
+        return [piece.view(*leading, *tensor.shape) for tensor, piece in zip(self.tensors, pieces, strict=True)]
 
 
 def changing_buffers(model: nn.Module, floating: bool) -> list[Tensor]:
