@@ -34,18 +34,21 @@ done
 here=${PCNGD_HOME:-$(CDPATH='' cd -- "$(dirname -- "$script")" && pwd)}
 # shellcheck source=pcngd/shell/python.sh
 . "$here/pcngd/shell/python.sh"
-usage="usage: $0 i1 i2 [options for MainBlock.py ...]"
+name=${PCNGD_HOME:+pcngd-sweep} && name=${name:-$0}
+usage="usage: $name i1 i2 [--dry-run] [options for MainBlock.py ...]"
 
+for word in "$@"; do
+    case $word in -h | --help) . "$here/pcngd/shell/help.sh" && print_help && exit ;; esac
+done
 case ${1:-} in
-    -h | --help) sed -n '2,/^set -f/p' "$script" | sed '$d' && exit ;;
     --list) find_python "$here/requirements.txt" && exec "$PYTHON" "$here/MainBlock.py" "$@" ;;
 esac
 [ $# -ge 2 ] || refuse "give the first and the last replica; $usage"
 [[ $1 =~ ^[0-9]{1,18}$ && $2 =~ ^[0-9]{1,18}$ ]] || refuse "i1 and i2 must be whole numbers from 0, not '$1' and '$2'; $usage"
 first=$((10#$1)) last=$((10#$2))
 [ "$first" -le "$last" ] || refuse "i1 ($first) is above i2 ($last); give the lower replica first."
-for name in Dataset Architecture Algorithm LR BS GF DP; do
-    [[ ${!name} = *[![:space:]]* ]] || refuse "$name is blank; give at least one value."
+for list in Dataset Architecture Algorithm LR BS GF DP; do
+    [[ ${!list} = *[![:space:]]* ]] || refuse "$list is blank; give at least one value."
 done
 [[ $Imbalance = *[![:space:]]* ]] || Imbalance=usual
 case $FolderName in -*) FolderName=./$FolderName ;; esac

@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.measuring import ROOT
 from benchmarks.tables import markdown
 from pcngd.cli.search import search
-from pcngd.cli.sweep import measurements_until
+from pcngd.cli.tuning import measurements_until
 from pcngd.store import files
 from pcngd.store.measures import SELECTED_BY, Row
 from pcngd.store.plan import Plan

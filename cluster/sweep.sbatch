@@ -5,6 +5,7 @@
 #
 # Run ./PythonRunManager.sh once on the login node first, or set PYTHON, so that the tasks do not
 # all install at once. At the time limit, runs save their step; submit again to go on.
+# The runs ask for CUDA, so a task that gets no usable GPU stops at once, and does not train on the CPU.
 #
 #SBATCH --job-name=pcngd
 #SBATCH --array=1-3
@@ -15,4 +16,4 @@
 #SBATCH --signal=B:TERM@120
 #SBATCH --requeue
 
-exec "$SLURM_SUBMIT_DIR/PythonRunManager.sh" "$SLURM_ARRAY_TASK_ID" "$SLURM_ARRAY_TASK_ID" "$@"
+exec "$SLURM_SUBMIT_DIR/PythonRunManager.sh" "$SLURM_ARRAY_TASK_ID" "$SLURM_ARRAY_TASK_ID" --device cuda "$@"

@@ -11,6 +11,7 @@ from pcngd.errors import choose, exit_status
 COMMANDS = {
     "report": ("pcngd.report.command:command", "tables and figures from a folder of runs"),
     "status": ("pcngd.cli.status:command", "where a sweep stands"),
+    "drop": ("pcngd.cli.status:drop", "give up planned runs that have not finished"),
     "tensorboard": ("pcngd.cli.board:command", "TensorBoard, with short names for the runs"),
     "predict": ("pcngd.cli.predict:command", "apply a trained network to new inputs"),
     "shift": ("pcngd.shift.command:command", "diversity and correlation shift between domains"),

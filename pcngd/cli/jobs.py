@@ -1,5 +1,6 @@
 """Starts a sweep's runs as processes of their own, spread over the GPUs or the cores, and stops them."""
 
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -9,55 +10,73 @@ from collections.abc import Sequence
 from pathlib import Path
 from queue import SimpleQueue
 
+from pcngd.cli.processes import Child, run_script
+
 
 class Stopped(Exception):
-    pass
+    """A signal has stopped the sweep."""
 
 
 class Jobs:
-    def __init__(self, count: int, refusals: Path) -> None:
-        self.count, self.stopped_by = count, 0  # a signal's number
-        self.environment = {**os.environ, "PCNGD_REFUSALS": str(refusals)}
-        self.gpus = _visible_gpus() if count > 1 else []
-        if count > 1:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            self.environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // count)))
-        self._running: set[subprocess.Popen[bytes]] = set()
-        self._lock = threading.RLock()
-        self._slots: SimpleQueue[int] = SimpleQueue()
-        for slot in range(count):
-            self._slots.put(slot)
+    """Runs the module `script` for any number of threads, at most `count` at a time."""
 
-    def run(self, command: Sequence[str], prefix: str) -> int:
-        """Returns its exit status. Side by side, each line of output begins with `prefix`."""
-        slot = self._slots.get()
-        own = {"CUDA_VISIBLE_DEVICES": self.gpus[slot % len(self.gpus)]} if self.gpus else {}
-        output, errors = (subprocess.PIPE, subprocess.STDOUT) if self.count > 1 else (None, None)
-        with self._lock:
-            if self.stopped_by:
-                raise Stopped
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, env=self.environment | own
-            )
-            self._running.add(process)
-        with process:
-            for line in process.stdout or ():
-                sys.stdout.buffer.write(prefix.encode() + line)
-                sys.stdout.flush()
-        self._running.discard(process)
-        self._slots.put(slot)
-        if process.returncode == 130:
+    def __init__(self, script: str, count: int, refusals: Path) -> None:
+        self.script = script
+        self.count = count
+        self.stopped_by = 0  # a signal's number
+        self._running: set[Child] = set()
+        self._lock = threading.RLock()
+        self._free_slots: SimpleQueue[dict[str, str]] = SimpleQueue()  # each is the variables that its runs get
+        gpus = _visible_gpus() if count > 1 else []
+        for slot in range(count):
+            variables = {"PCNGD_REFUSALS": str(refusals)}
+            if gpus:
+                variables["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
+            self._free_slots.put(variables)
+
+    def run(self, arguments: Sequence[str], prefix: str) -> int:
+        """Returns the exit status. Side by side, each line of output begins with `prefix`."""
+        variables = self._free_slots.get()
+        try:
+            status = self._run(arguments, prefix, variables)
+        finally:
+            self._free_slots.put(variables)
+        if status == 130:
             self.stop(2)
-        if self.stopped_by:
-            raise Stopped
-        return process.returncode
+        self.check_not_stopped()
+        return status
 
     def stop(self, signal_number: int, frame: object = None) -> None:
         """Each run saves its step."""
         with self._lock:
             self.stopped_by = self.stopped_by or signal_number
-            for process in list(self._running):
-                process.terminate()
+            for child in list(self._running):
+                child.terminate()
+
+    def check_not_stopped(self) -> None:
+        if self.stopped_by:
+            raise Stopped
+
+    def _run(self, arguments: Sequence[str], prefix: str, variables: dict[str, str]) -> int:
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        with self._lock, writer:
+            self.check_not_stopped()
+            child = Child(run_script, self.script, arguments, writer if self.count > 1 else None, **variables)
+            self._running.add(child)
+        with reader, open(reader.fileno(), "rb", closefd=False) as output:
+            for line in output:
+                sys.stdout.buffer.write(prefix.encode() + line)
+                sys.stdout.flush()
+        status = child.exit_status()
+        self._running.discard(child)
+        return status
+
+
+def share_cores(jobs: int) -> None:
+    """Before the fork server starts, since the libraries count their threads when they are imported."""
+    if jobs > 1:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // jobs)))
 
 
 def _visible_gpus() -> list[str]:

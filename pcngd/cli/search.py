@@ -1,25 +1,30 @@
-"""The search behind LR=auto. Every method gets the same one, on one replica's validation data.
+"""The search behind LR=auto. Every method gets the same one, on validation data.
 
-The rates lie on a ladder, about a factor of 3 apart. Three are tried for a quarter of the budget, and the ladder is
-widened until the best lies inside. That one runs to the end. Then its neighbours go on for as long as they have hope,
-and one that ends higher takes its place, with a new neighbour of its own.
+The rates lie on a ladder whose rungs are a factor of about 1.8 apart. The first replica scans every second rung for a
+quarter of the budget, and then climbs from the best of them to a rung that beats both its neighbours. The climb is
+repeated with all replicas. The scores after logit adjustment then get the same search, which reuses these trials.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from pcngd.store.measures import SELECTED_BY, Row
 
 START = 0.03
-MOST_TRIALS = 9
+SELECTED_AFTER_SHIFT_BY = "shifted/valid_macro_recall"
+FURTHEST_RUNG = 12  # a factor of 1,000 from the start
+FURTHEST_BLIND_RUNG = 8  # while every rate is at chance: a factor of 100
+MOST_MOVES = 6  # of one climb
 # At these shares of the budget, a trial is dropped if it trails by this share of what the leader has gained.
 STAGES = {0.25: 0.25, 0.5: 0.08}
 NOISE = 0.01  # a smaller gap in macro recall drops nobody
 NO_SIGNAL = 0.03  # this near to chance, recall is luck, and the training loss says more
 
-# Runs a rate for at least a share of the budget, and returns its measurements up to there; None if it diverged.
-Trial = Callable[[float, float], Sequence[Row] | None]
+# Runs a rate on these replicas for at least a share of the budget.
+# Returns each replica's measurements up to there, or None for one that has diverged.
+Trial = Callable[[float, float, Sequence[int]], Sequence[Sequence[Row] | None]]
 
 
 class Score(NamedTuple):
@@ -28,50 +33,140 @@ class Score(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    rate: float | None  # None: all diverged
-    is_inside: bool
+    rate: float | None  # None: every rate diverged on some replica
+    shifted_rate: float | None  # the best after logit adjustment
+    is_inside: bool  # whether the rates on both sides of these were tried
 
 
-def search(trial: Trial, start: float = START) -> Outcome:
-    tried: set[int] = set()
+def search(trial: Trial, replicas: Sequence[int], start: float = START) -> Outcome:
+    """Finds the best rates for the plain and for the logit-adjusted scores. The first of `replicas` explores."""
+    ladder = Ladder(trial, replicas, start)
+    keys = (SELECTED_BY, SELECTED_AFTER_SHIFT_BY)
+    for key in keys:
+        ladder.explore(key)
+    plain, shifted = (ladder.leader(key, replicas) for key in keys)
+    if ladder.score(plain, SELECTED_BY, replicas).gain == -math.inf:
+        return Outcome(None, None, False)
+    is_inside = {plain - 1, plain + 1, shifted - 1, shifted + 1} <= ladder.tried
+    return Outcome(rate_at(start, plain), rate_at(start, shifted), is_inside)
 
-    def score(rung: int, share: float) -> Score:
-        tried.add(rung)
-        rows = trial(rate_at(start, rung), share)
-        return Score(-math.inf, -rung) if rows is None else score_of(rows)
 
-    early = {rung: score(rung, min(STAGES)) for rung in (0, -1, 1)}
-    while (leader := max(early, key=early.__getitem__)) in (min(early), max(early)) and len(tried) < MOST_TRIALS - 2:
-        beyond = leader - 1 if leader == min(early) else leader + 1
-        early[beyond] = score(beyond, min(STAGES))
+class Ladder:
+    """The trials of one search, by rung. Each decision goes by a `key`, the name of a validation score."""
 
-    def has_hope(rung: int) -> bool:
-        for share, allowed in STAGES.items() if final[leader].gain > -math.inf else ():
-            ahead = score(leader, share).gain
-            if score(rung, share).gain < ahead - max(NOISE, allowed * ahead):
+    def __init__(self, trial: Trial, replicas: Sequence[int], start: float) -> None:
+        self.trial = trial
+        self.replicas = replicas
+        self.first = replicas[:1]
+        self.start = start
+        self.tried: set[int] = set()
+        self.ended: dict[int, set[int]] = {}  # the replicas that have had the whole budget
+
+    def explore(self, key: str) -> None:
+        best_early = self.scan(key, min(STAGES))
+        if not self.ended or self.has_hope(best_early, key, self.first):
+            self.score(best_early, key, self.first)
+        if self.score(self.leader(key, self.first), key, self.first).gain <= 0:  # some rate may learn late
+            self.scan(key, 1)
+        self.climb(key, self.first)
+        self.score(self.leader(key, self.first), key, self.replicas)
+        self.climb(key, self.replicas)
+
+    def scan(self, key: str, share: float) -> int:
+        """Widens a coarse grid until its best rung lies inside it and has learned something. Returns that rung."""
+        scores = {rung: self.score(rung, key, self.first, share) for rung in (0, -2, 2)}
+        while True:
+            best = max(scores, key=scores.__getitem__)
+            beyond = [rung for rung in (best - 2, best + 2) if rung not in scores and abs(rung) <= FURTHEST_RUNG]
+            if scores[best].gain == 0:
+                edges = [rung for rung in (max(scores), min(scores)) if scores[rung].gain == 0]
+                outside = [rung + 2 if rung > 0 else rung - 2 for rung in edges]
+                beyond = [rung for rung in outside if abs(rung) <= FURTHEST_BLIND_RUNG]
+            if not beyond:
+                return best
+            for rung in beyond:
+                scores[rung] = self.score(rung, key, self.first, share)
+
+    def climb(self, key: str, replicas: Sequence[int]) -> None:
+        """Gives the leader's rivals the whole budget on `replicas`, until it has none left."""
+        for _ in range(MOST_MOVES):
+            leader = self.leader(key, replicas)
+            for rung in self.rivals(key, replicas):
+                self.score(rung, key, replicas)
+            if self.leader(key, replicas) == leader:
+                return
+
+    def rivals(self, key: str, replicas: Sequence[int]) -> list[int]:
+        """The rungs that might beat the leader on `replicas`, judged by how they do on the first replica."""
+        leader = self.leader(key, replicas)
+        gains = [score.gain for score in self.scores(leader, key, replicas)]
+        if min(gains) == -math.inf:
+            return [leader - 1, leader - 2]
+        if min(gains) <= max(gains) / 2:  # a replica has stalled, so the first says little about the others
+            return [leader - 1, leader - 2, leader + 1]
+        for rung in (leader - 1, leader + 1):
+            if abs(rung) <= FURTHEST_RUNG and self.has_hope(rung, key, replicas):
+                self.score(rung, key, self.first)
+        if len(replicas) == 1:
+            return []
+        others = {rung: self.score(rung, key, self.first).gain for rung in self.ended if rung != leader}
+        runner_up = max(others, key=others.__getitem__, default=None)
+        noise = max(NOISE, stdev(gains))
+        to_beat = min(gains[0], fmean(gains))
+        is_close = runner_up is not None and others[runner_up] >= to_beat - noise
+        return [rung for rung in others if others[rung] > fmean(gains) + noise or (rung == runner_up and is_close)]
+
+    def has_hope(self, rung: int, key: str, replicas: Sequence[int]) -> bool:
+        """Whether the first replica keeps up, stage by stage, with the leader's mean over `replicas`."""
+        leader = self.leader(key, replicas)
+        for share, allowed in STAGES.items():
+            ahead = self.score(leader, key, replicas, share).gain
+            if self.score(rung, key, self.first, share).gain < ahead - max(NOISE, allowed * ahead):
                 return False
         return True
 
-    final, judged = {leader: score(leader, 1)}, {leader}
-    while waiting := [rung for rung in (leader - 1, leader + 1) if rung not in judged]:
-        if waiting[0] not in tried and len(tried) >= MOST_TRIALS:
-            break
-        judged.add(waiting[0])
-        if has_hope(waiting[0]):
-            final[waiting[0]] = score(waiting[0], 1)
-            leader = max(final, key=final.__getitem__)
-    return Outcome(rate_at(start, leader) if final[leader].gain > -math.inf else None, not waiting)
+    def leader(self, key: str, replicas: Sequence[int]) -> int:
+        """The best of the rungs that have had the whole budget on `replicas`."""
+        complete = [rung for rung, ended in self.ended.items() if ended.issuperset(replicas)]
+        return max(complete, key=lambda rung: self.score(rung, key, replicas))
+
+    def score(self, rung: int, key: str, replicas: Sequence[int], share: float = 1) -> Score:
+        """The mean over `replicas`. Of two rungs that diverge, the lower one is better."""
+        scores = self.scores(rung, key, replicas, share)
+        gain = fmean(score.gain for score in scores)
+        if gain == -math.inf:
+            return Score(gain, -rung)
+        return Score(gain, fmean(score.fit for score in scores))
+
+    def scores(self, rung: int, key: str, replicas: Sequence[int], share: float = 1) -> list[Score]:
+        self.tried.add(rung)
+        if share == 1:
+            self.ended.setdefault(rung, set()).update(replicas)
+        return [score_of(rows, key) for rows in self.trial(rate_at(self.start, rung), share, replicas)]
 
 
 def rate_at(start: float, rung: int) -> float:
-    """From 0.03 or 0.1: …, 0.01, 0.03, 0.1, 0.3, …"""
-    decades, is_between = divmod(rung, 2)
-    step = 10 / 3 if f"{start:e}".startswith("3") else 3
-    return float(f"{start * 10.0**decades * (step if is_between else 1):.3g}")
+    """The rate that lies so many rungs above `start`. Four rungs make a factor of 10.
+
+    >>> [rate_at(0.03, rung) for rung in range(-2, 3)]
+    [0.01, 0.018, 0.03, 0.055, 0.1]
+    >>> [rate_at(1, rung) for rung in range(-2, 3)]
+    [0.3, 0.55, 1.0, 1.8, 3.0]
+    """
+    decades, place = divmod(rung, 4)
+    factors = (1, 5.5 / 3, 10 / 3, 6) if f"{start:e}".startswith("3") else (1, 1.8, 3, 5.5)
+    return float(f"{start * 10.0**decades * factors[place]:.3g}")
 
 
-def score_of(rows: Sequence[Row]) -> Score:
+def score_of(rows: Sequence[Row] | None, key: str) -> Score:
+    if rows is None:
+        return Score(-math.inf, 0)
     last = rows[-1]
+    if last.get(key) is None:  # the logits were too many to adjust
+        key = SELECTED_BY
     chance = 1 / sum(recall is not None for recall in last["valid/recall"])
-    gain = max(row[SELECTED_BY] for row in rows[1:] or rows) - chance
-    return Score(gain if gain > NO_SIGNAL else 0, last["train/accuracy"] - min(last["train/loss"]))
+    fit = last["train/accuracy"] - min(last["train/loss"])
+    # The first steps still have the luck of the initial weights, which is no sign of learning.
+    if max(row[key] for row in rows if row["step"] >= last["step"] / 10) <= chance + NO_SIGNAL:
+        return Score(0, fit)
+    return Score(max(row[key] for row in rows[1:] or rows) - chance, fit)

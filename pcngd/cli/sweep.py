@@ -1,11 +1,12 @@
 """What PythonRunManager.sh does with the combinations that its loops list: plan them, run them, and sum up."""
 
 import os
+import secrets
+import shlex
+import shutil
 import signal
 import sys
-import threading
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,230 +15,181 @@ from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import MainBlock
-from pcngd.cli import search
-from pcngd.cli.jobs import Jobs, Stopped
-from pcngd.cli.planning import (
-    Run,
-    runs_of,
-    stored_seed,
-    with_named_architecture,
-    with_usual_imbalance,
-    without_idle_variations,
-)
+from pcngd.cli import processes
+from pcngd.cli.jobs import Jobs, Stopped, share_cores
+from pcngd.cli.planning import Planner, Run, Scripts, libraries_for, runs_of, stored_seed
+from pcngd.cli.tuning import LOCKS, TrialFailed, Tuning
 from pcngd.config import checks
-from pcngd.errors import BadInput, exit_status, notice, say
+from pcngd.errors import BadInput, RunFailed, exit_status, notice, say
 from pcngd.store import files
-from pcngd.store.measures import Row
 from pcngd.store.plan import PLAN, Plan, state_of
 
 SEED_FILE = "sweep_seed.txt"
 REFUSED = BadInput.status
+SCRIPTS = Scripts()
 
 
 class Sweep:
-    def __init__(self, root: Path, runs: dict[str, Run], jobs: Jobs) -> None:
-        self.root, self.runs, self.jobs, self.plan = root, runs, jobs, Plan(root)
+    """Works through its tasks. A task is one run at a given rate, or all replicas of a setting at LR=auto."""
+
+    def __init__(self, root: Path, runs: Sequence[Run], planner: Planner, jobs: Jobs) -> None:
+        self.plan = Plan(root)
+        self.planner = planner
+        self.jobs = jobs
         self.statuses: dict[str, int] = {}  # by label
-        self.to_do = {name for name, state in states(self.plan, runs).items() if state != files.FINISHED}
-        self.seconds: list[float] = []  # of those that had work to do
-        self.winners: dict[str, float | None] = {}  # by search
-        self._searching: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self.tasks: dict[str, list[Run]] = {}
+        self.to_do: dict[str, int] = {}  # the tasks with work left, and about how many runs each is worth
+        for run in runs:
+            key = planner.name(run) if run.first_guess is None else planner.facts(run).search
+            self.tasks.setdefault(key, []).append(run)
+            if state(self.plan, planner, run) != files.FINISHED:
+                self.to_do[key] = 1 if run.first_guess is None else 3 + 2 * len(self.tasks[key])
+        self.seconds_spent = 0.0  # on the tasks that had work and are done
+        self.runs_spent = 0
 
     def run_all(self) -> None:
         with self.plan.editing() as plan:
-            plan.runs |= {resolved(plan, name, run): run.entry() for name, run in self.runs.items()}
+            for key, runs in self.tasks.items():
+                for run in runs:
+                    entry = plan.runs.setdefault(resolved(plan, self.planner, run), {})
+                    entry.pop("crashed", None)
+                    entry |= self.planner.entry(run)
+                    entry |= {"by_hand": True} if run.first_guess is None else {"search": key}
         with ThreadPoolExecutor(self.jobs.count) as pool, suppress(Stopped):
-            list(pool.map(self._run, range(1, len(self.runs) + 1), self.runs))
+            list(pool.map(self._do_task, range(1, len(self.tasks) + 1), self.tasks))
 
-    def _run(self, number: int, name: str) -> None:
-        if self.jobs.stopped_by:
-            raise Stopped
-        run, started = self.runs[name], time.monotonic()
-        label, prefix = run.label(), f"[{number}] " * (self.jobs.count > 1)
-        say(f"{prefix or chr(10) * (number > 1)}run {number} of {len(self.runs)}{self._time_left()}: {label}")
+    def _do_task(self, number: int, key: str) -> None:
+        self.jobs.check_not_stopped()
+        runs = self.tasks[key]
+        started = time.monotonic()
+        prefix = f"[{number}] " if self.jobs.count > 1 else ""
+        if number > 1 and not prefix:
+            say("")
+        progress = f"{number} of {len(self.tasks)}{self._time_left()}"
+        if runs[0].first_guess is None:
+            say(f"{prefix}run {progress}: {runs[0].label()}")
+            self._note(runs[0], self._launch(runs[0], prefix))
+        else:
+            say(f"{prefix}search {progress}: {runs[0].setting()}")
+            self._search(runs, prefix)
+        if key in self.to_do:
+            self.seconds_spent += time.monotonic() - started
+            self.runs_spent += self.to_do.pop(key)
+
+    def _search(self, runs: list[Run], prefix: str) -> None:
+        def launch(run: Run, *more: str) -> int:
+            return self._launch(run, prefix, *more)
+
+        def finish(run: Run) -> None:
+            with tuning.in_turn(run):
+                self._note(run, launch(run))
+
+        tuning = Tuning(runs, self.plan, self.planner, self.jobs, launch, prefix)
         try:
-            if run.first_guess is not None:
-                run = run.at(self._winner(name, prefix), run.replica)
-                run = run if run.has_validation_data() else self._with_shift_of_winner(name, run)
-                started = time.monotonic()
-            self.statuses[label] = status = self._launch(run, prefix)
-        except TrialFailed as failure:
-            self.statuses[label] = status = failure.status
-        own = run.name()
-        with self.plan.editing() as plan:
-            if status == REFUSED and not (self.root / own / files.CONFIG).exists():
-                plan.runs.pop(own, None)
-            elif status:
-                plan.runs[own] = run.entry() | {"crashed": True}
-        if name in self.to_do:
-            self.to_do.discard(name)
-            self.seconds += [] if status or own in self._searched_runs() else [time.monotonic() - started]
+            chosen = tuning.chosen_runs()
+        except (BadInput, RunFailed, TrialFailed) as failure:
+            if not isinstance(failure, TrialFailed):
+                notice(str(failure), "error")
+            for run in runs:
+                self._note(run, failure.status)
+            return
+        with ThreadPoolExecutor(self.jobs.count) as pool:
+            list(pool.map(finish, chosen))
 
     def _launch(self, run: Run, prefix: str, *more: str) -> int:
-        return self.jobs.run([sys.executable, MainBlock.__file__, *run.words(), *more], prefix)
+        return self.jobs.run([*run.words(), *more], prefix)
 
-    def _searched_runs(self) -> set[str]:
-        return {name for one in self.plan.searches.values() for name in one["trials"].values()}
+    def _note(self, run: Run, status: int) -> None:
+        """A run that was refused before it began leaves the plan."""
+        self.statuses[run.label()] = status
+        with self.plan.editing() as plan:
+            name = resolved(plan, self.planner, run)
+            if status == REFUSED and not (plan.root / name / files.CONFIG).exists():
+                plan.runs.pop(name, None)
+            elif status not in (0, REFUSED) and name in plan.runs:
+                plan.runs[name]["crashed"] = True
 
     def _time_left(self) -> str:
-        if not self.seconds or not self.to_do:
+        to_do = list(self.to_do.values())
+        if not self.runs_spent or not to_do:
             return ""
-        waiting = {name.rpartition("/")[0] for name in self.to_do if "_LRauto_" in name} - self.winners.keys()
-        runs = len(self.to_do) + 2 * len(waiting)  # a search costs about three runs
-        left = sum(self.seconds) / len(self.seconds) * runs / min(self.jobs.count, runs)
-        return f", about {timedelta(seconds=round(left))} left"
-
-    def _winner(self, name: str, prefix: str) -> float:
-        """The first replica to ask does the search, and the others wait for it."""
-        key = name.rpartition("/")[0]
-        with self._searching[key]:
-            if key not in self.winners:
-                self.winners[key] = None
-                self.winners[key] = self._search(key, self.runs[name], prefix)
-        if (winner := self.winners[key]) is None:
-            raise TrialFailed(self.statuses.get(next(r for n, r in self.runs.items() if n.startswith(key)).label(), 1))
-        return winner
-
-    def _with_shift_of_winner(self, name: str, run: Run) -> Run:
-        """A run without validation data cannot choose its own."""
-        found = self.plan.searches[name.rpartition("/")[0]]
-        tau = files.read_metrics(self.root / found["trials"][f"{found['winner']:g}"])[-1].get("shifted/tau")
-        is_open = tau is not None and run.settings().measuring.logit_shift is None
-        return run.with_options(f"--logit-shift={tau}") if is_open else run
-
-    def _search(self, key: str, run: Run, prefix: str) -> float | None:
-        run = run if run.has_validation_data() else run.with_options("--valid-from", "train")
-        with self.plan.editing() as plan:
-            replica = plan.searches.setdefault(key, {"replica": run.replica, "trials": {}, "winner": None})["replica"]
-
-        def trial(rate: float, share: float) -> Sequence[Row] | None:
-            one = run.at(rate, replica)
-            folder = self.root / one.name()
-            with self.plan.editing() as plan:
-                plan.searches[key]["trials"][f"{rate:g}"] = one.name()
-            if not _has_reached(folder, one, share):
-                say(f"{prefix}Trying LR={rate:g} for {share:.0%} of the budget.")
-                started = time.monotonic()
-                status = self._launch(one, prefix, *(["--pause-at", str(share)] if share < 1 else []))
-                if status and files.read_status(folder)["state"] != files.DIVERGED:
-                    self._forget_if_empty(key)
-                    raise TrialFailed(status)
-                self.seconds += [time.monotonic() - started] if share == 1 and not self.seconds else []
-            return measurements_until(folder, share)
-
-        assert run.first_guess is not None
-        rate, is_inside = search.search(trial, run.first_guess)
-        if rate is None:
-            notice("every rate that was tried diverged; start lower, as in LR=auto:1e-6.", "error")
-            return None
-        say(f"{prefix}The search chose LR={rate:g}, of {len(self.plan.searches[key]['trials'])} rates.")
-        if not is_inside:
-            notice(f"that is the furthest rate tried; LR=auto:{rate:g} searches on from there.", "warning")
-        with self.plan.editing() as plan:
-            for name, waiting in self.runs.items():
-                if name.rpartition("/")[0] == key:
-                    plan.runs.pop(resolved(plan, name, waiting), None)
-                    chosen = waiting.at(rate, waiting.replica)
-                    plan.runs[chosen.name()] = chosen.entry()
-            plan.searches[key]["winner"] = rate
-        return rate
-
-    def _forget_if_empty(self, key: str) -> None:
-        with self.plan.editing() as plan:
-            if not any((self.root / name).exists() for name in plan.searches[key]["trials"].values()):
-                del plan.searches[key]
+        seconds = self.seconds_spent / self.runs_spent * sum(to_do) / min(self.jobs.count, len(to_do))
+        return f", about {timedelta(seconds=round(seconds))} left"
 
 
-class TrialFailed(Exception):
-    def __init__(self, status: int) -> None:
-        self.status = status
+def resolved(plan: Plan, planner: Planner, run: Run) -> str:
+    """A run's name in the plan. One at LR=auto goes by the winner's folder once there is one."""
+    winner = plan.searches.get(planner.facts(run).search, {}).get("winner")
+    if run.first_guess is None or winner is None:
+        return planner.name(run)
+    return planner.name(run.at(winner))
 
 
-def measurements_until(folder: Path, share: float) -> list[Row] | None:
-    """Up to the first at or past that share of the budget, however much further the run has come since."""
-    rows, goal = files.read_metrics(folder), share * files.read_config(folder)["budget"]
-    count = next((place + 1 for place, row in enumerate(rows) if row["step"] >= goal), None)
-    return None if count is None and files.read_status(folder)["state"] == files.DIVERGED else rows[:count]
+def state(plan: Plan, planner: Planner, run: Run) -> str:
+    return state_of(plan.root / resolved(plan, planner, run), planner.entry(run))
 
 
-def _has_reached(folder: Path, run: Run, share: float) -> bool:
-    if not (folder / files.CONFIG).exists():
-        return False
-    if files.read_status(folder)["state"] == files.DIVERGED or state_of(folder, run.entry()) == files.FINISHED:
-        return True
-    config, rows = files.read_config(folder), files.read_metrics(folder)
-    has_same_budget = all(config.get(unit) == value for unit, value in run.entry()["budget"].items())
-    return has_same_budget and share < 1 and bool(rows) and rows[-1]["step"] >= share * config["budget"]
-
-
-def resolved(plan: Plan, name: str, run: Run) -> str:
-    """A run at LRauto goes by the winner's folder once there is one."""
-    winner = plan.searches.get(name.rpartition("/")[0], {}).get("winner")
-    return name if winner is None else run.at(winner, run.replica).name()
-
-
-def states(plan: Plan, runs: dict[str, Run]) -> dict[str, str]:
-    return {name: state_of(plan.root / resolved(plan, name, run), run.entry()) for name, run in runs.items()}
-
-
-def sweep(listed: Sequence[str], jobs: str, seed: str, vary: str, options: Sequence[str]) -> int:
-    count, is_dry = checks.integer(1)(jobs, "Jobs"), "--dry-run" in options
-    root, options = Path(checks.place(listed[1], "FolderName")), [word for word in options if word != "--dry-run"]
+def sweep(
+    listed: Sequence[str], jobs: str, seed: str, vary: str, options: Sequence[str], scripts: Scripts = SCRIPTS
+) -> int:
+    """Runs the combinations in `listed`, under the shell's Jobs, Seed and Vary. Returns the exit status."""
+    count = checks.integer(1)(jobs, "Jobs")
+    root = Path(checks.place(listed[1], "FolderName"))
     first_seed = checks.integer(0, 10**18)(seed, "Seed") if seed else stored_seed(root / SEED_FILE)
-    runs, refusals = _checked(list(runs_of(listed, vary, options, first_seed)))
-    if not runs:
-        return REFUSED
-    if len({run.replica for run in runs.values()}) > 1 and any(word.partition("=")[0] == "--seed" for word in options):
-        notice("--seed makes all replicas the same run; set Seed instead.", "warning")
-    if is_dry:
-        found = states(Plan(root), runs)
-        for name, run in runs.items():
-            say(f"{found[name].replace('_', ' '):12} {run.label()}")
-        done = sum(state == files.FINISHED for state in found.values())
-        say(f"{len(runs)} runs in {root}, of which {done} are done. Nothing was trained.")
-        return REFUSED if refusals else 0
-    was_there = {path for path in (root, root / SEED_FILE, root / PLAN) if path.exists()}
-    shared_seed = _shared_seed(root, first_seed)
-    with TemporaryDirectory() as scratch:
-        pool = Jobs(count, Path(scratch, "refusals"))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, pool.stop)
-        work = Sweep(root, {name: replace(run, seed=shared_seed) for name, run in runs.items()}, pool)
-        work.run_all()
+    combinations = list(runs_of(listed, vary, [word for word in options if word != "--dry-run"], first_seed))
+    with processes.Helper() as helper:
+        planner = Planner(scripts, helper)
+        share_cores(count)
+        processes.preload(_libraries(planner, combinations))
+        runs, refused = planner.checked(combinations)
+        if not runs:
+            return REFUSED
+        if len({run.replica for run in runs}) > 1 and any(word.partition("=")[0] == "--seed" for word in options):
+            notice("--seed makes all replicas the same run; set Seed instead.", "warning")
+        if "--dry-run" in options:
+            _list(Plan(root), planner, runs)
+            return REFUSED if refused else 0
+        was_there = {path for path in (root, root / SEED_FILE, root / PLAN) if path.exists()}
+        shared_seed = _shared_seed(root, first_seed)
+        with TemporaryDirectory() as scratch:
+            pool = Jobs(scripts.main_block, count, Path(scratch, "refusals"))
+            for number in processes.STOP_SIGNALS:
+                signal.signal(number, pool.stop)
+            work = Sweep(root, [replace(run, seed=shared_seed) for run in runs], planner, pool)
+            work.run_all()
     if pool.stopped_by:
         print("The sweep was stopped. The same command goes on from here.", file=sys.stderr)
         return 128 + pool.stopped_by
     if set(work.statuses.values()) == {REFUSED}:
         _leave_nothing(root, was_there)
         return REFUSED
-    return _summary(root, dict.fromkeys(refusals, REFUSED) | work.statuses)
+    return _sum_up(root, dict.fromkeys(refused, REFUSED) | work.statuses)
 
 
-def _checked(listed: list[Run]) -> tuple[dict[str, Run], list[str]]:
-    """By folder, so that combinations which differ only in options that cannot act are one run."""
-    runs: dict[str, Run] = {}
-    refusals: dict[str, str] = {}
-    for run in listed:
-        try:
-            run = with_named_architecture(with_usual_imbalance(run))
-            runs.setdefault(run.name(), run)
-        except BadInput as error:
-            if str(error) not in refusals.values():
-                notice(str(error), "error")
-            refusals[run.label()] = str(error)
-    return without_idle_variations(runs), list(refusals)
+def _libraries(planner: Planner, runs: Sequence[Run]) -> list[str]:
+    modules: set[str] = set()
+    for run in runs:
+        if run.replica == runs[0].replica:
+            with suppress(BadInput):  # it is told when the runs are checked
+                modules.update(libraries_for(planner.params(run)))
+    return sorted(modules)
+
+
+def _list(plan: Plan, planner: Planner, runs: Sequence[Run]) -> None:
+    states = [state(plan, planner, run) for run in runs]
+    for run, found in zip(runs, states, strict=True):
+        say(f"{found.replace('_', ' '):12} {run.label()}")
+    say(f"{len(runs)} runs in {plan.root}, of which {states.count(files.FINISHED)} are done. Nothing was trained.")
 
 
 def _shared_seed(root: Path, asked: int | None) -> int:
     """Sweeps that start together agree on one."""
-    from pcngd.seeds import clock_seed
-
     try:
         root.mkdir(parents=True, exist_ok=True)
         with Plan(root).editing():
             if not (root / SEED_FILE).exists():
-                files.write_atomically(root / SEED_FILE, b"%d\n" % (clock_seed() // 2 if asked is None else asked))
+                seed = secrets.randbits(31) if asked is None else asked
+                files.write_atomically(root / SEED_FILE, b"%d\n" % seed)
     except OSError as error:
         raise BadInput(f"cannot write to {root} ({error.strerror}); choose another FolderName.") from None
     return (stored_seed(root / SEED_FILE) or 0) if asked is None else asked
@@ -245,24 +197,30 @@ def _shared_seed(root: Path, asked: int | None) -> int:
 
 def _leave_nothing(root: Path, was_there: set[Path]) -> None:
     """Unless another sweep has come to rely on these files."""
-    own = {root / SEED_FILE, root / PLAN, root / f".{PLAN}.lock"}
-    if set(root.iterdir()) <= own and not Plan(root).runs:
-        for path in own - was_there:
+    made = {root / SEED_FILE, root / PLAN, root / f".{PLAN}.lock"}
+    if set(root.iterdir()) <= {*made, root / LOCKS} and not Plan(root).runs:
+        shutil.rmtree(root / LOCKS, ignore_errors=True)
+        for path in made - was_there:
             path.unlink(missing_ok=True)
         if root not in was_there:
             root.rmdir()
 
 
-def _summary(root: Path, statuses: dict[str, int]) -> int:
+def _sum_up(root: Path, statuses: dict[str, int]) -> int:
     failures = {label: status for label, status in statuses.items() if status}
     say(f"\n{len(statuses) - len(failures)} of {len(statuses)} runs are done, in {root}")
-    if failures:
-        causes = (
-            f"  {label} ({'refused' if status == REFUSED else f'exit status {status}'})"
-            for label, status in failures.items()
-        )
-        print("Failed:", *causes, sep="\n", file=sys.stderr)
-    return 0 if not failures else REFUSED if set(failures.values()) == {REFUSED} else 1
+    if len(failures) < len(statuses):
+        # The interpreter's own path: a .venv that the runner made is not on the PATH.
+        command = [sys.executable, "-m", "pcngd"]
+        say(f"The full report: {shlex.join([*command, 'report', str(root.absolute())])}")
+        say(f"The curves:      {shlex.join([*command, 'tensorboard', '--logdir', str(root.absolute())])}")
+    if not failures:
+        return 0
+    print("Failed:", file=sys.stderr)
+    for label, status in failures.items():
+        cause = "refused" if status == REFUSED else f"exit status {status}"
+        print(f"  {label} ({cause})", file=sys.stderr)
+    return REFUSED if set(failures.values()) == {REFUSED} else 1
 
 
 def installed() -> None:
@@ -272,7 +230,12 @@ def installed() -> None:
     os.execvpe("bash", ["bash", str(package / "shell/PythonRunManager.sh"), *sys.argv[1:]], environment)
 
 
-if __name__ == "__main__":
+def main() -> int:
+    """PythonRunManager.sh gives its variables as arguments, and its combinations on the standard input."""
     jobs, seed, vary, *options = sys.argv[1:]
     listed = os.fsdecode(sys.stdin.buffer.read()).split("\0")[:-1]
-    sys.exit(exit_status(lambda: sys.exit(sweep(listed, jobs, seed, vary, options))))
+    return exit_status(lambda: sys.exit(sweep(listed, jobs, seed, vary, options)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,9 +1,17 @@
 """`plan.json`: the runs that the sweeps into a folder mean to make, and their searches for a learning rate.
 
-`runs` goes by a run's folder, relative to the plan. A run that waits for a search has LRauto in that name.
-`searches` goes by the folder of the setting at LRauto, and holds the `replica` that was searched on, the
-`trials` (from each rate to its run's folder) and the `winner`, a rate or null. For runs without validation data, the
-trials hold theirs out of training, and so are never among the `runs`.
+Every name in it is a run's folder, relative to the plan.
+
+`runs` holds the runs that count. Each has its `label` and its `budget`, and may have `crashed`. A run at LR=auto names
+its `search`. It has LRauto in its own name until that search ends, and then says what its rate was `chosen_for`: the
+`plain` scores, the `shifted` ones (after logit adjustment), or both. A run whose rate was given is `by_hand`.
+
+`searches` goes by the folder of the setting at LRauto. Each holds the `replica` that explores, that replica's `trials`
+by rate, the `folders` of the trials of all replicas, and the rates `winner` and `shifted_winner`, or null. For runs
+without validation data, the trials hold theirs out of training, and so are never among the `runs`. A search that is
+`settled` is not made again.
+
+`left_behind` gives, for each run that no longer counts, the reason.
 """
 
 import json
@@ -16,6 +24,7 @@ from filelock import FileLock
 
 from pcngd.errors import BadInput
 from pcngd.store import files
+from pcngd.store.finished import Finished, read_finished
 
 PLAN = "plan.json"
 NOT_STARTED, FAILED = "not_started", "failed"
@@ -24,43 +33,74 @@ BUDGETS = ("rounds", "steps", "epochs")  # the first that is given counts
 
 
 class Plan:
+    """The plan of the folder `root`, as it was when it was read. A folder without one has an empty plan."""
+
     def __init__(self, root: Path) -> None:
-        self.root, self.path = root, root / PLAN
-        self.runs: dict[str, dict[str, Any]] = {}  # each with its `label`, its `budget`, and whether it `crashed`
+        self.root = root
+        self.path = root / PLAN
+        self.runs: dict[str, dict[str, Any]] = {}
         self.searches: dict[str, dict[str, Any]] = {}
+        self.reasons: dict[str, str] = {}  # for leaving a run behind
         self._read()
 
     @contextmanager
     def editing(self) -> Iterator["Plan"]:
-        """Sweeps that share the folder take turns."""
+        """Gives the latest plan, and writes its changes. Sweeps that share the folder take turns."""
         with FileLock(self.root / f".{PLAN}.lock"):
             latest = Plan(self.root)
             before = latest._content()
             yield latest
             if latest._content() != before:
                 files.write_atomically(self.path, latest._content())
-            self.runs, self.searches = latest.runs, latest.searches
+            vars(self).update(vars(latest))
+
+    def trials(self) -> dict[Path, bool]:
+        """The folders that are only trials, and whether each stands in for a run without validation data.
+
+        A trial has done its job wherever it stopped.
+        """
+        return {
+            self.root / name: Path(name).parts[0] != Path(key).parts[0]
+            for key, search in self.searches.items()
+            for name in search["folders"]
+            if name not in self.runs
+        }
+
+    def left_behind(self) -> dict[Path, str]:
+        """The folders that a changed search left, or that the user dropped, each with the reason."""
+        in_use = {*self.trials(), *(self.root / name for name in self.runs)}
+        reasons = {self.root / name: reason for name, reason in self.reasons.items()}
+        return {folder: reason for folder, reason in reasons.items() if folder not in in_use and folder.exists()}
+
+    def leave_behind(self, name: str, reason: str) -> None:
+        """Takes a run out of the plan. No file of it is touched."""
+        self.runs.pop(name, None)
+        if (self.root / name).exists():
+            self.reasons[name] = reason
 
     def losing_trials(self) -> list[Path]:
-        """They have done their job wherever they stopped, unless a sweep also asked for them by their rate."""
-        names = (name for search in self.searches.values() for name in search["trials"].values())
-        return [self.root / name for name in names if name not in self.runs]
+        """What a second stage must not start from, unless it is among `winning_trials`."""
+        only_shifted = [name for name, entry in self.runs.items() if entry.get("chosen_for") == ["shifted"]]
+        return [*self.trials(), *self.left_behind(), *(self.root / name for name in only_shifted)]
 
     def winning_trials(self) -> list[Path]:
-        ended = (search for search in self.searches.values() if search["winner"] is not None)
-        return [self.root / search["trials"][f"{search['winner']:g}"] for search in ended]
+        """Every replica's trial at the rate that won for the plain scores."""
+        ended = [search for search in self.searches.values() if search["winner"] is not None]
+        settings = {Path(search["trials"][f"{search['winner']:g}"]).parent for search in ended}
+        return [self.root / name for search in ended for name in search["folders"] if Path(name).parent in settings]
 
     def states(self) -> dict[str, str]:
         """Of the planned runs, and of those that were made without a plan."""
         found = (path.parent for path in sorted(self.root.glob(f"*/*/*/Sample*/{files.CONFIG}")))
-        losers = set(self.losing_trials())
+        others = {*self.trials(), *self.left_behind()}
         unplanned: dict[str, dict[str, Any]] = {
-            path.relative_to(self.root).as_posix(): {} for path in found if path not in losers
+            path.relative_to(self.root).as_posix(): {} for path in found if path not in others
         }
         return {name: state_of(self.root / name, entry) for name, entry in (unplanned | self.runs).items()}
 
     def _content(self) -> bytes:
-        return json.dumps({"format": files.FORMAT, "runs": self.runs, "searches": self.searches}, indent=1).encode()
+        content = {"format": files.FORMAT, "runs": self.runs, "searches": self.searches, "left_behind": self.reasons}
+        return json.dumps(content, indent=1).encode()
 
     def _read(self) -> None:
         if not self.path.exists():
@@ -68,9 +108,28 @@ class Plan:
         try:
             content = files.read_object(self.path, "runs", "searches")
             self.runs = {name: dict(entry) for name, entry in content["runs"].items()}
-            self.searches = {name: dict(one, trials=dict(one["trials"])) for name, one in content["searches"].items()}
+            self.reasons = dict(content.get("left_behind", {}))
+            for key, search in content["searches"].items():
+                self.searches[key] = dict(search, trials=dict(search["trials"]))
+                if "folders" not in search:
+                    _complete_search_of_one_replica(self.root, key, self.searches[key], self.runs)
         except (files.Damaged, AttributeError, KeyError, TypeError, ValueError):
             raise BadInput(f"{self.path} is damaged; delete it, and the sweep's command writes it again.") from None
+
+
+def _complete_search_of_one_replica(root: Path, key: str, search: dict[str, Any], runs: dict[str, Any]) -> None:
+    """Version 0.1 listed only the first replica's trials, had one winner, and did not mark a search's runs."""
+    settings = {rate: Path(name).parent for rate, name in search["trials"].items()}
+    started = [path for setting in settings.values() for path in sorted((root / setting).glob("Sample*"))]
+    search["folders"] = sorted({*search["trials"].values(), *(path.relative_to(root).as_posix() for path in started)})
+    search["shifted_winner"] = search["winner"]
+    search["settled"] = search["winner"] is not None  # trials of this version would not be like its own
+    chosen = Path(key)
+    if search["winner"] is not None:
+        chosen = chosen.with_name(settings[f"{search['winner']:g}"].name)
+    for name, entry in runs.items():
+        if Path(name).parent == chosen:
+            entry["search"] = key
 
 
 def state_of(folder: Path, entry: dict[str, Any]) -> str:
@@ -78,20 +137,23 @@ def state_of(folder: Path, entry: dict[str, Any]) -> str:
     if not (folder / files.CONFIG).exists():
         return FAILED if entry.get("crashed") else NOT_STARTED
     try:
-        status = files.read_status(folder)
-        if status["state"] == files.FINISHED and _has_used(entry.get("budget", {}), folder, status):
-            return files.FINISHED
+        finished = read_finished(folder)
+        has_diverged = files.read_status(folder)["state"] == files.DIVERGED
     except BadInput:
         return FAILED
-    return FAILED if status["state"] == files.DIVERGED or entry.get("crashed") else files.UNFINISHED
+    if finished is not None and _has_used(entry.get("budget", {}), finished):
+        return files.FINISHED
+    return FAILED if has_diverged or entry.get("crashed") else files.UNFINISHED
 
 
-def _has_used(budget: dict[str, Any], folder: Path, status: dict[str, Any]) -> bool:
-    config, unit = files.read_config(folder), next((unit for unit in BUDGETS if budget.get(unit) is not None), None)
-    rows = files.read_finished_metrics(folder, status["step"])
+def _has_used(budget: dict[str, Any], finished: Finished) -> bool:
+    unit = next((unit for unit in BUDGETS if budget.get(unit) is not None), None)
     if unit is None:
         return True
-    steps = config["budget"] if status.get("stopped_early") else status["step"]
-    rounds = config.get("rounds") if status.get("stopped_early") else rows[-1].get("round")
-    used = {"rounds": rounds or 0, "steps": steps, "epochs": steps / config["steps_per_epoch"] + 1e-9}
+    steps = finished.status["step"]
+    rounds = finished.rows[-1].get("round")
+    if finished.status.get("stopped_early"):
+        steps = finished.config["budget"]
+        rounds = finished.config.get("rounds")
+    used = {"rounds": rounds or 0, "steps": steps, "epochs": steps / finished.config["steps_per_epoch"] + 1e-9}
     return bool(used[unit] >= budget[unit])
