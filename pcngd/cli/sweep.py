@@ -51,9 +51,10 @@ class Sweep:
         with self.plan.editing() as plan:
             for key, runs in self.tasks.items():
                 for run in runs:
-                    entry = plan.runs.setdefault(resolved(plan, self.planner, run), {})
+                    planned = resolved(plan, self.planner, run)
+                    entry = plan.runs.setdefault(self.planner.name(planned), {})
                     entry.pop("crashed", None)
-                    entry |= self.planner.entry(run)
+                    entry |= self.planner.entry(planned)
                     entry |= {"by_hand": True} if run.first_guess is None else {"search": key}
         with ThreadPoolExecutor(self.jobs.count) as pool, suppress(Stopped):
             list(pool.map(self._do_task, range(1, len(self.tasks) + 1), self.tasks))
@@ -103,7 +104,7 @@ class Sweep:
         """A run that was refused before it began leaves the plan."""
         self.statuses[run.label()] = status
         with self.plan.editing() as plan:
-            name = resolved(plan, self.planner, run)
+            name = self.planner.name(resolved(plan, self.planner, run))
             if status == REFUSED and not (plan.root / name / files.CONFIG).exists():
                 plan.runs.pop(name, None)
             elif status not in (0, REFUSED) and name in plan.runs:
@@ -117,16 +118,16 @@ class Sweep:
         return f", about {timedelta(seconds=round(seconds))} left"
 
 
-def resolved(plan: Plan, planner: Planner, run: Run) -> str:
-    """A run's name in the plan. One at LR=auto goes by the winner's folder once there is one."""
+def resolved(plan: Plan, planner: Planner, run: Run) -> Run:
+    """As the plan has it: a run at LR=auto stands at the winning rate, once there is one."""
     winner = plan.searches.get(planner.facts(run).search, {}).get("winner")
     if run.first_guess is None or winner is None:
-        return planner.name(run)
-    return planner.name(run.at(winner))
+        return run
+    return run.at(winner)
 
 
 def state(plan: Plan, planner: Planner, run: Run) -> str:
-    return state_of(plan.root / resolved(plan, planner, run), planner.entry(run))
+    return state_of(plan.root / planner.name(resolved(plan, planner, run)), planner.entry(run))
 
 
 def sweep(

@@ -14,6 +14,7 @@ from pcngd.store.measures import SERIES, Row, entry_names
 PICTURED = ("valid/confusion", "test/confusion", "grad/cosine", "features/cosine")
 MOST_LABELLED, SIDE, MARGIN = 24, 240, 72
 MOST_CURVES = 1000  # of one list
+SHADES, GREYS = 100, 32  # in the palette: of red and of blue, and for text
 WHITE, BLUE, RED = np.array([[255, 255, 255], [8, 81, 156], [203, 24, 29]])
 
 
@@ -62,24 +63,33 @@ def _overview(row: Row, config: dict[str, Any]) -> dict[str, float]:
 
 
 def heat_map(matrix: np.ndarray, names: Sequence[str]) -> Image.Image:
-    """Red at −1, white at 0, blue at 1. Columns are in the order of the rows."""
-    strength = np.abs(matrix).clip(max=1)[..., None]
-    colours = WHITE + strength * (np.where(matrix[..., None] < 0, RED, BLUE) - WHITE)
+    """Red at −1, white at 0, blue at 1. Columns are in the order of the rows.
+
+    It has a palette, since such a picture is saved several times as fast as one in RGB.
+    """
+    colours = np.rint(SHADES * (1 + matrix.clip(-1, 1))).astype(np.uint8)
     cell = max(1, SIDE // len(names))
-    side = cell * len(names)
-    cells = Image.fromarray(colours.astype(np.uint8)).resize((side, side), Image.Resampling.NEAREST)
-    if len(names) > MOST_LABELLED:
-        return cells
-    picture = Image.new("RGB", (MARGIN + side, side), "white")
-    picture.paste(_labels(tuple(names), cell))
-    picture.paste(cells, (MARGIN, 0))
+    pixels = colours.repeat(cell, axis=0).repeat(cell, axis=1)
+    if len(names) <= MOST_LABELLED:
+        pixels = np.hstack([_labels(tuple(names), cell), pixels])
+    picture = Image.fromarray(pixels)
+    picture.putpalette(_palette())
     return picture
 
 
 @cache
-def _labels(names: tuple[str, ...], cell: int) -> Image.Image:
-    strip = Image.new("RGB", (MARGIN, cell * len(names)), "white")
+def _palette() -> bytes:
+    """From red through white to blue, and then the labels' greys from black to white."""
+    to_white = np.linspace(RED, WHITE, SHADES, endpoint=False)
+    to_blue = np.linspace(WHITE, BLUE, SHADES + 1)
+    greys = np.linspace(0 * WHITE, WHITE, GREYS)
+    return np.vstack([to_white, to_blue, greys]).round().astype(np.uint8).tobytes()
+
+
+@cache
+def _labels(names: tuple[str, ...], cell: int) -> np.ndarray:
+    strip = Image.new("L", (MARGIN, cell * len(names)), "white")
     pen = ImageDraw.Draw(strip)
     for index, name in enumerate(names):
         pen.text((MARGIN - 3, (index + 0.5) * cell), " ".join(name.split())[:13], fill="black", anchor="rm")
-    return strip
+    return np.asarray(strip) // (256 // GREYS) + (2 * SHADES + 1)

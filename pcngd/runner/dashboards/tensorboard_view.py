@@ -1,9 +1,8 @@
 """TensorBoard event files, in the run's `tensorboard/`."""
 
+import io
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from pcngd.runner.dashboards.panels import Panels
 
@@ -37,9 +36,12 @@ class TensorBoardView:
         curves |= {f"{key}/{name}": value for key, entries in shown.lists.items() for name, value in entries.items()}
         # One event for all curves: with 100 classes there are over a thousand.
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in curves.items()]
-        self._add(Summary(value=values), shown.step)
         for tag, picture in shown.pictures.items():
-            self.writer.add_image(tag, np.asarray(picture), shown.step, dataformats="HWC")
+            png = io.BytesIO()
+            picture.save(png, "PNG", compress_level=1)
+            image = Summary.Image(height=picture.height, width=picture.width, encoded_image_string=png.getvalue())
+            values.append(Summary.Value(tag=tag, image=image))
+        self._add(Summary(value=values), shown.step)
         if shown.histogram:
             counts, edges = shown.histogram
             middles = (edges[1:] + edges[:-1]) / 2
