@@ -20,6 +20,18 @@ from pcngd.store.plan import BUDGETS
 FIELDS = (*POSITIONAL, "Algorithm", "Imbalance")  # what the shell lists for each combination
 USUAL_IMBALANCE = "10"
 EVEN_MEASUREMENTS = "12"  # under LR=auto, so that a trial can pause early and its best step is found
+USUAL_IMPORTS = (
+    "pcngd.cli.tuning",
+    "pcngd.runner.assembly",
+    "pcngd.runner.record",
+    "torch.fx.experimental.symbolic_shapes",  # autograd imports it, and with it sympy
+    "torch.utils.tensorboard",
+    "tensorboard.plugins.hparams.summary_v2",
+    "PIL.GifImagePlugin",
+    "PIL.JpegImagePlugin",
+    "PIL.PngImagePlugin",
+    "PIL.ImageFont",
+)
 
 
 class Scripts(NamedTuple):
@@ -168,9 +180,9 @@ def _facts_of(scripts: Scripts, params: Mapping[str, Any]) -> Facts:
 
 def libraries_for(params: Mapping[str, Any]) -> list[str]:
     """The slow imports of a run with these params. One that is missed here only costs each run its time."""
-    modules = ["pcngd.runner.assembly", "pcngd.runner.record", "torch.utils.tensorboard", "pcngd.cli.tuning"]
+    modules = list(USUAL_IMPORTS)
     if params.get("wandb") != "off":
-        modules.append("wandb")
+        modules += ["wandb", "pandas"]  # it imports pandas when it first logs
     if params.get("optimizer") not in (None, "sgd") or params.get("momentum") or params.get("weight_decay"):
         modules.append("torch._dynamo")  # torch.optim imports it
     if params["Dataset"].lower() in ("table", "clientfolder"):
