@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,19 +12,11 @@ from pcngd.gradients import engine
 from pcngd.gradients.compiled import Compiled
 from pcngd.gradients.gradient import Gradient, Loss, checked_losses, cross_entropy, gradient_of
 from pcngd.gradients.groups import consecutive_groups
-from pcngd.gradients.matrix import GradientMatrix, zero_matrix
-from pcngd.gradients.microbatches import MicroBatch, even_chunks, plan
+from pcngd.gradients.joint import JointGradients, OneGradient, Piece, summed_over_processes
+from pcngd.gradients.matrix import GradientMatrix
+from pcngd.gradients.microbatches import Chunk, even_chunks, plan
 from pcngd.gradients.needs import Needs, needs_of, weights_of_some
-from pcngd.gradients.weighting import (
-    MAX_NUMBERS,
-    GroupGradients,
-    GroupStatistics,
-    Swept,
-    Weigh,
-    Weighting,
-    unit_length,
-    weights_from,
-)
+from pcngd.gradients.weighting import GroupGradients, Weigh, Weighting, unit_length, weights_from
 
 
 @dataclass(frozen=True)
@@ -54,29 +46,78 @@ class Method:
 
 
 class BatchGradients:
-    """Call one of `total`, `normalised_sum`, `weighted_sum` and `matrix`; then `loss` is the batch's mean loss."""
+    """The classes' gradients g_l on one batch, as a rule's `direction` receives them.
+
+    g_l is the gradient of the summed loss of class l's examples in the batch, over all processes (Francazi, Baity-Jesi
+    and Lucchi, ICML 2023, arXiv 2207.00391). Nothing is computed until you call `total`, `normalised_sum`,
+    `weighted_sum` or `matrix`. Each of them runs the model, so call only one.
+
+    Args:
+        model: a function from the inputs to the logits.
+        batch: the examples, sorted by class.
+        method: the parameters, the loss, and how the batch is cut into forward passes and processes.
+
+    Attributes:
+        size: the number of examples in the batch.
+        loss: after a call, the batch's mean loss.
+        norms: after a call other than `total`, ‖g_l‖ by class number, or 0 for an absent class.
+
+    Example:
+        Three examples of class 0 and one of class 2. The loss is the model's output, so a gradient is the input.
+
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> inputs = torch.tensor([[1.0, 0.0], [1.0, 0.0], [1.0, 0.0], [0.0, 4.0]])
+        >>> batch = Batch(lambda rows: (inputs[rows], None), sizes=(3, 1), numbers=torch.tensor([0, 2]), count=3)
+        >>> method = Method([model.weight], loss=lambda outputs, targets: outputs[:, 0])
+        >>> gradients = BatchGradients(model, batch, method)
+        >>> gradients.matrix().rows.tolist()
+        [[3.0, 0.0], [0.0, 0.0], [0.0, 4.0]]
+        >>> gradients.total(1 / gradients.size)[model.weight].tolist()
+        [[0.75, 1.0]]
+        >>> gradients.normalised_sum()[model.weight].tolist()
+        [[1.0, 1.0]]
+        >>> gradients.weighted_sum(lambda groups: 1 / groups.sizes)[model.weight].tolist()
+        [[1.0, 4.0]]
+    """
 
     def __init__(self, model: Callable[[Any], Any], batch: Batch, method: Method) -> None:
-        self.model, self.batch, self.method, self.parameters = model, batch, method, method.parameters
+        self.model = model
+        self.batch = batch
+        self.method = method
+        self.parameters = method.parameters
         self.size = sum(batch.sizes)
         self.max_rows = method.max_rows or max(1, self.size)
         may_join = (method.one_pass and len(batch.sizes) >= method.fewest_groups) or method.max_rows is None
         self.plan = plan(batch.sizes, self.max_rows, may_join, method.rank, method.processes)
         self.loss = batch.numbers.new_zeros((), dtype=torch.float64)
-        self.norms = self.loss.new_zeros(batch.count)  # by group number; `total` does not need them
+        self.norms = self.loss.new_zeros(batch.count)
+        self._loss_sums: dict[range, Tensor] = {}  # by the rows of a forward pass, which may run twice
 
     def total(self, weight: float | Tensor) -> Gradient:
-        """`weight`·Σ_l g_l, by ordinary backward passes. A tensor holds a weight for each example."""
+        """Returns w·Σ_l g_l, from ordinary backward passes. With w = 1 / `size`, it is plain SGD's direction.
+
+        Args:
+            weight: the factor w. A tensor holds a factor for each example instead.
+        """
         gradient = self._plain_gradient(self.plan.rows, weight)
-        self._all_reduce(self.loss)
-        return self._over_processes(gradient)
+        self._note_loss()
+        if self.method.processes == 1:
+            return gradient
+        return summed_over_processes(gradient, self.parameters, distributed.all_reduce)
 
     def normalised_sum(self) -> Gradient:
-        """Σ_l g_l/‖g_l‖"""
-        return self.sweep(unit_length)[0]
+        """Returns Σ_l g_l / max(‖g_l‖, 1e-12), by parameter. Its memory does not grow with the number of classes."""
+        direction, _ = self.sweep(unit_length)
+        return direction
 
     def weighted_sum(self, weighting: Weighting) -> Gradient:
-        """Σ_l w_l·g_l. Every route calls `weighting` for the w_l, and the cheapest that can serve it is taken."""
+        """Returns Σ_l w_l·g_l, by parameter.
+
+        Args:
+            weighting: a function from a `GroupStatistics` to a weight w_l for each class in the batch. It is always
+                called. If it declares that it needs less than all the classes' gradients at once, as
+                `CodeBlocks.mean` and `CodeBlocks.unit_norm` do, a cheaper route calls it.
+        """
         needs = needs_of(weighting)
         numbers = self.batch.numbers
         sizes = _sizes_on(self.batch.sizes, numbers.device)
@@ -86,133 +127,99 @@ class BatchGradients:
         if needs is Needs.OWN_NORM:
             direction, _ = self.sweep(lambda norms, some: weights_of_some(weighting, numbers[some], sizes[some], norms))
             return direction
-        gradients = self.at_once()
-        weights = weights_from(weighting, gradients, numbers, torch.tensor(self.batch.sizes), self.parameters[0].dtype)
-        return gradients.weighted_sum(weights)
-
-    def weights_of_rows(self, weighting: Weighting, matrix: GradientMatrix) -> Tensor:
-        """A weight for each row of this batch's `matrix()`; 0 for an absent group."""
-        numbers = self.batch.numbers
-        order = numbers.argsort()
-        present = numbers[order]
-        sizes = _sizes_on(self.batch.sizes, numbers.device)[order]
-        groups = GroupStatistics(
-            present, sizes, matrix.norms[present], lambda: matrix.gram()[present][:, present].double()
-        )
-        weights = torch.as_tensor(weighting(groups), dtype=torch.float64, device=numbers.device)
-        return torch.zeros_like(matrix.norms).index_copy_(0, present, weights).masked_fill_(matrix.norms == 0, 0)
-
-    def at_once(self) -> GroupGradients:
-        """The groups that are present, in the rows' order."""
-        if len(self.plan.together) == 1 and not self.plan.alone and self.method.processes == 1:
-            done = self._forward(self.plan.together[0], self.method.approximate)
-            self.norms.index_copy_(0, self.batch.numbers, done.norms)
-            return done
-        if len(self.batch.sizes) * sum(parameter.numel() for parameter in self.parameters) <= MAX_NUMBERS:
-            return self._matrix_of_present()
-        return Swept(self.sweep, self._matrix_of_present, self.loss.device)
-
-    def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
-        """The weighted sum, and the norms of the groups that are present. Memory does not grow with the groups."""
-        total, norms = Gradient(), self.loss.new_zeros(len(self.batch.sizes))
-        self.loss = torch.zeros_like(self.loss)
-
-        def add(group: int, gradient: Gradient) -> None:
-            norms[group] = gradient.norm()
-            total.add(gradient, weigh(norms[group : group + 1], slice(group, group + 1))[0])
-
-        for micro in self.plan.together:
-            done, places = self._forward(micro, self.method.approximate), slice(micro.groups.start, micro.groups.stop)
-            norms[places] = done.norms
-            part = done.weighted_sum(weigh(done.norms, places))
-            del done  # before the next forward pass
-            if total:
-                total.add(part.dense())
-            else:
-                total = part.dense()
-        unfinished = {group: Gradient() for group in self.plan.shared}
-        for micro in self.plan.alone:
-            if micro.groups.start in unfinished:
-                # `add` copies: a CUDA graph writes over its outputs at the next call.
-                unfinished[micro.groups.start].add(self._plain_gradient(micro.rows))
-            else:
-                add(micro.groups.start, self._plain_gradient(micro.rows))
-        self._all_reduce(self.loss, norms)
-        total = self._over_processes(total)
-        for group, part in unfinished.items():
-            add(group, self._over_processes(part))
-        self.norms.index_copy_(0, self.batch.numbers, norms)
-        return total, norms
+        groups = self.at_once()
+        rows = torch.arange(len(numbers), device=numbers.device)
+        weights = weights_from(weighting, groups, rows, numbers, sizes, self.parameters[0].dtype)
+        return groups.weighted_sum(weights)
 
     def matrix(self) -> GradientMatrix:
-        """Row l is g_l, flattened; zero for an absent group. It is exact, whatever the method says of BatchNorm."""
-        matrix = self._matrix(self.batch.numbers, self.batch.count)
+        """Returns every class's gradient: row l of its `rows` is g_l, flattened, and is zero for an absent class.
+
+        It takes as much memory as one copy of the parameters for each class, and is always exact under BatchNorm.
+        """
+        matrix = self._joint(approximate=False).matrix(self.batch.numbers, self.batch.count)
+        self._note_loss()
         self.norms = matrix.norms
         return matrix
 
+    def weights_of_rows(self, weighting: Weighting, matrix: GradientMatrix) -> Tensor:
+        """Returns the weights that `weighting` gives the rows of this batch's `matrix()`; 0 for an absent class."""
+        numbers = self.batch.numbers
+        sizes = _sizes_on(self.batch.sizes, numbers.device)
+        return weights_from(weighting, matrix, numbers, numbers, sizes, torch.float64)
+
+    def at_once(self) -> GroupGradients:
+        """Returns the gradients of the classes that are present, in the batch's order."""
+        groups = self._joint(self.method.approximate).at_once()
+        self._note_loss()
+        self.norms.index_copy_(0, self.batch.numbers, groups.norms)
+        return groups
+
+    def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
+        """Returns Σ_l w_l·g_l and the present classes' norms, where `weigh` gets a few classes at a time."""
+        direction, norms = self._joint(self.method.approximate).sweep(weigh)
+        self._note_loss()
+        self.norms.index_copy_(0, self.batch.numbers, norms)
+        return direction.dense(), norms
+
     def finite(self) -> Tensor:
+        """Whether the loss and all norms are finite."""
         return (self.loss + self.norms.sum()).isfinite()
 
-    def _matrix_of_present(self) -> GradientMatrix:
-        present = len(self.batch.sizes)
-        matrix = self._matrix(torch.arange(present, device=self.loss.device), present)
-        self.norms.index_copy_(0, self.batch.numbers, matrix.norms)
-        return matrix
+    def pieces(self, approximate: bool = False) -> list[Piece]:
+        """This process's share of the batch, as `JointGradients` takes it."""
+        together = [Piece(chunk.groups, partial(self._engine_pass, chunk, approximate)) for chunk in self.plan.together]
+        alone = [Piece(chunk.groups, partial(self._one_gradient, chunk)) for chunk in self.plan.alone]
+        return together + alone
 
-    def _matrix(self, places: Tensor, count: int) -> GradientMatrix:
-        rows, columns = zero_matrix(count, self.parameters)
-        self.loss = torch.zeros_like(self.loss)
-        for micro in self.plan.together:
-            self._forward(micro, False).write_rows(columns, places[micro.groups.start : micro.groups.stop])
-        for micro in self.plan.alone:
-            for parameter, part in self._plain_gradient(micro.rows).items():
-                columns[parameter].index_copy_(0, places[micro.groups.start : micro.groups.stop], part.reshape(1, -1))
-        self._all_reduce(self.loss, rows)
-        return GradientMatrix(rows, self.parameters)
+    def _joint(self, approximate: bool) -> JointGradients:
+        all_reduce = distributed.all_reduce if self.method.processes > 1 else None
+        pieces = self.pieces(approximate)
+        return JointGradients(pieces, len(self.batch.sizes), self.plan.shared, self.parameters, all_reduce)
 
-    def _forward(self, micro: MicroBatch, approximate: bool) -> engine.Pass:
+    def _engine_pass(self, chunk: Chunk, approximate: bool) -> engine.Pass:
         method = self.method
-        groups = consecutive_groups(self.batch.sizes[micro.groups.start : micro.groups.stop], self.loss.device)
-        inputs, targets = self.batch.fetch(micro.rows)
-        if method.compiled and method.one_pass and len(micro.rows) > 1:  # one example has no axis to follow
-            done = method.compiled.forward(inputs, targets, method.loss, groups)
+        groups = consecutive_groups(self.batch.sizes[chunk.groups.start : chunk.groups.stop], self.loss.device)
+        inputs, targets = self.batch.fetch(chunk.rows)
+        if method.compiled and method.one_pass and len(chunk.rows) > 1:  # one example has no axis to follow
+            engine_pass = method.compiled.forward(inputs, targets, method.loss, groups)
         else:
-            done = engine.forward(
+            engine_pass = engine.forward(
                 self.model, inputs, targets, method.loss, groups, self.parameters, method.one_pass, approximate
             )
-        if done.slowdown:
-            method.when_slow(done.slowdown)
-        self.loss.add_(done.losses.detach().sum(), alpha=1 / self.size)
-        return done
+        if engine_pass.slowdown:
+            method.when_slow(engine_pass.slowdown)
+        self._loss_sums[chunk.rows] = engine_pass.losses.detach().sum()
+        return engine_pass
+
+    def _one_gradient(self, chunk: Chunk) -> OneGradient:
+        return OneGradient(self._plain_gradient(chunk.rows))
 
     def _plain_gradient(self, rows: range, weight: float | Tensor = 1.0) -> Gradient:
-        chunks, total = even_chunks(rows, self.max_rows), Gradient()
         run = self.method.compiled.plain if self.method.compiled else self.model
-        for chunk in chunks:
-            inputs, targets = self.batch.fetch(chunk)
+        total = Gradient()
+        for some_rows in even_chunks(rows, self.max_rows):
+            inputs, targets = self.batch.fetch(some_rows)
             with torch.enable_grad():
-                losses = checked_losses(self.method.loss(run(inputs), targets), len(chunk))
-            self.loss.add_(losses.detach().sum(), alpha=1 / self.size)
+                losses = checked_losses(self.method.loss(run(inputs), targets), len(some_rows))
+            self._loss_sums[some_rows] = losses.detach().sum()
             if isinstance(weight, Tensor):
-                gradient = gradient_of(losses, self.parameters, weight[chunk.start : chunk.stop])
+                weights = weight[some_rows.start : some_rows.stop]
             else:
-                gradient = gradient_of(losses, self.parameters, torch.full_like(losses, weight))
-            if len(chunks) == 1:
+                weights = torch.full_like(losses, weight)
+            gradient = gradient_of(losses, self.parameters, weights)
+            if some_rows == rows:
                 return gradient
             total.add(gradient)
         return total
 
-    def _all_reduce(self, *tensors: Tensor) -> None:
+    def _note_loss(self) -> None:
+        self.loss = torch.zeros_like(self.loss)
+        while self._loss_sums:
+            _, loss_sum = self._loss_sums.popitem()
+            self.loss.add_(loss_sum, alpha=1 / self.size)
         if self.method.processes > 1:
-            for tensor in tensors:
-                distributed.all_reduce(tensor)
-
-    def _over_processes(self, gradient: Gradient) -> Gradient:
-        if self.method.processes == 1:
-            return gradient
-        vector = gradient.flat(self.parameters)
-        self._all_reduce(vector)
-        return Gradient.from_flat(vector, self.parameters)
+            distributed.all_reduce(self.loss)
 
 
 @lru_cache(maxsize=256)

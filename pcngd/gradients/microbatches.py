@@ -8,7 +8,7 @@ from math import ceil
 
 
 @dataclass(frozen=True)
-class MicroBatch:
+class Chunk:
     """Whole groups that go through the engine together, or this process's rows of a single group."""
 
     rows: range
@@ -18,8 +18,8 @@ class MicroBatch:
 @dataclass(frozen=True)
 class Plan:
     rows: range  # this process's share
-    together: tuple[MicroBatch, ...]
-    alone: tuple[MicroBatch, ...]  # groups that get ordinary backward passes, in chunks
+    together: tuple[Chunk, ...]
+    alone: tuple[Chunk, ...]  # groups that get ordinary backward passes, in chunks
     shared: tuple[int, ...]  # the groups that lie across two or more processes
 
 
@@ -35,22 +35,23 @@ def even_chunks(rows: range, max_rows: int) -> list[range]:
 @lru_cache(maxsize=256)
 def plan(sizes: Sequence[int], max_rows: int, may_join: bool, rank: int, processes: int) -> Plan:
     """Each process takes an equal run of rows, so at most `processes` − 1 groups are shared."""
-    ends, total = accumulate(sizes), sum(sizes)
-    mine = share_of(total, rank, processes)
+    total = sum(sizes)
+    local_rows = share_of(total, rank, processes)
     cuts = [share_of(total, other, processes).start for other in range(1, processes)]
-    together: list[MicroBatch] = []
-    alone, shared = [], []
-    for group, (size, end) in enumerate(zip(sizes, ends, strict=True)):
+    together: list[Chunk] = []
+    alone = []
+    shared = []
+    for group, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
         if any(end - size < cut < end for cut in cuts):
             shared.append(group)
-        rows = range(max(end - size, mine.start), min(end, mine.stop))
+        rows = range(max(end - size, local_rows.start), min(end, local_rows.stop))
         if not rows:
             continue
         last = together[-1] if together else None
         if len(rows) < size or size > max_rows or not may_join:
-            alone.append(MicroBatch(rows, range(group, group + 1)))
+            alone.append(Chunk(rows, range(group, group + 1)))
         elif last and last.rows.stop == rows.start and len(last.rows) + size <= max_rows:
-            together[-1] = MicroBatch(range(last.rows.start, rows.stop), range(last.groups.start, group + 1))
+            together[-1] = Chunk(range(last.rows.start, rows.stop), range(last.groups.start, group + 1))
         else:
-            together.append(MicroBatch(rows, range(group, group + 1)))
-    return Plan(mine, tuple(together), tuple(alone), tuple(shared))
+            together.append(Chunk(rows, range(group, group + 1)))
+    return Plan(local_rows, tuple(together), tuple(alone), tuple(shared))

@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from pcngd.gradients.gradient import Gradient
-from pcngd.gradients.matrix import GradientMatrix
 
 SMALLEST_NORM = 1e-12
-# All groups' gradients are held at once if they have at most this many numbers (512 MiB in fp32).
-MAX_NUMBERS = 2**27
 
 
 class GroupGradients(Protocol):
@@ -26,77 +23,80 @@ class GroupGradients(Protocol):
 
 
 class GroupStatistics:
-    """What a weighting sees: the groups that are present, in rising order of their numbers."""
+    """What a weighting function knows of a batch's groups, when it chooses the weights w_l of d = Σ_l w_l·g_l.
+
+    g_l is the gradient of the summed loss of group l, over all trainable parameters. Only the groups that are present
+    in the batch appear, in rising order of their numbers, and the function returns one weight for each. The weights
+    1 / ‖g_l‖ give the per-class normalisation of Francazi, Baity-Jesi and Lucchi, ICML 2023 (arXiv 2207.00391).
+
+    Attributes:
+        numbers: each group's number. Use them to index a tensor that has an entry for every class.
+        sizes: how many examples each group has in the batch.
+        norms: each group's ‖g_l‖.
+        gram: the matrix of the inner products ⟨g_l, g_m⟩. It is computed only if you read it.
+
+    Example:
+        >>> import pcngd
+        >>> def tempered(groups):
+        ...     print(groups.numbers.tolist(), groups.sizes.tolist(), groups.gram.shape)
+        ...     return groups.norms**-0.5
+        >>> targets = torch.tensor([2, 0, 0, 0, 2])
+        >>> result = pcngd.backward(torch.nn.Linear(4, 3), torch.randn(5, 4), targets, weights=tempered)
+        [0, 2] [3, 2] torch.Size([2, 2])
+    """
 
     def __init__(self, numbers: Tensor, sizes: Tensor, norms: Tensor, gram: Callable[[], Tensor]) -> None:
-        self.numbers, self.sizes = numbers, sizes
-        self.norms = norms  # of the summed gradients g_l
+        self.numbers = numbers
+        self.sizes = sizes
+        self.norms = norms
         self._gram = gram
 
     @cached_property
     def gram(self) -> Tensor:
-        """The inner products of every two g_l. They cost about a backward pass, so they wait until they are read."""
         return self._gram()
 
 
 Weighting = Callable[[GroupStatistics], Any]
 # For groups that come a few at a time: from their norms, and their places among all groups, to their weights.
-Weigh = Callable[[Tensor, slice], Tensor]
+Weigh = Callable[[Tensor, slice | Tensor], Tensor]
 
 
-def unit_length(norms: Tensor, places: slice | None = None) -> Tensor:
+def unit_length(norms: Tensor, places: slice | Tensor | None = None) -> Tensor:
     """The weights that normalise. A zero gradient adds nothing, and a tiny one stays finite."""
     return norms.clamp(min=SMALLEST_NORM).reciprocal()
 
 
 def weights_from(
-    weighting: Weighting, gradients: GroupGradients, numbers: Tensor, sizes: Tensor, dtype: torch.dtype, scale: Any = 1
+    weighting: Weighting,
+    gradients: GroupGradients,
+    rows: Tensor,
+    numbers: Tensor,
+    sizes: Tensor,
+    dtype: torch.dtype,
+    scale: Any = 1,
 ) -> Tensor:
-    """One for each of `gradients`' groups, whose `numbers` and `sizes` these are. `scale` multiplied the losses.
+    """Calls a weighting, and returns a weight for each of `gradients`' groups.
 
-    With `sizes` on the host, the host does not wait for the device.
+    It sees only the groups at the indices `rows`, which have these `numbers` and `sizes`. The others get 0.
+    `scale` is a factor that the losses were multiplied by, and that the weighting must not see.
     """
-    present = sizes.nonzero().flatten().to(numbers.device, non_blocking=True)
-    places, dtype = present[numbers[present].argsort()], torch.promote_types(dtype, torch.float32)
+    order = numbers.argsort()
+    rows = rows[order]
+    dtype = torch.promote_types(dtype, torch.float32)
     statistics = GroupStatistics(
-        numbers[places],
-        sizes.to(numbers.device, non_blocking=True)[places],
-        (gradients.norms[places] / scale).to(dtype),
-        lambda: (gradients.gram()[places][:, places] / scale / scale).to(dtype),
+        numbers[order],
+        sizes[order],
+        (gradients.norms[rows] / scale).to(dtype),
+        lambda: (gradients.gram()[rows][:, rows] / scale / scale).to(dtype),
     )
-    chosen = torch.as_tensor(weighting(statistics), dtype=torch.float64, device=places.device).detach()
-    if chosen.shape != places.shape:
+    chosen = torch.as_tensor(weighting(statistics), dtype=torch.float64, device=rows.device).detach()
+    if chosen.shape != rows.shape:
         raise ValueError(
-            f"weights must return one value for each of the {len(places)} groups that are present, "
+            f"weights must return one value for each of the {len(rows)} groups that are present, "
             f"not shape {tuple(chosen.shape)}; to weigh by group number, index with groups.numbers"
         )
-    # A zero gradient adds nothing, even where its weight is infinite.
-    weights = torch.zeros_like(gradients.norms).index_copy_(0, places, chosen)
-    return weights.masked_fill_(gradients.norms == 0, 0)
-
-
-class Swept:
-    """Group gradients that are too many to hold: one sweep over the batch gives the norms, and another the sum."""
-
-    def __init__(
-        self,
-        sweep: Callable[[Weigh], tuple[Gradient, Tensor]],
-        matrix: Callable[[], GradientMatrix],
-        device: torch.device,
-    ) -> None:
-        self.sweep, self.matrix, self.device = sweep, matrix, device
-
-    @cached_property
-    def norms(self) -> Tensor:
-        with same_draws_afterwards(self.device):
-            return self.sweep(lambda norms, places: torch.zeros_like(norms))[1]
-
-    def gram(self) -> Tensor:
-        with same_draws_afterwards(self.device):
-            return self.matrix().gram()
-
-    def weighted_sum(self, weights: Tensor) -> Gradient:
-        return self.sweep(lambda norms, places: weights[places])[0]
+    weights = torch.zeros_like(gradients.norms).index_copy_(0, rows, chosen)
+    return weights.masked_fill_(gradients.norms == 0, 0)  # a zero gradient adds nothing, even at an infinite weight
 
 
 def same_draws_afterwards(device: torch.device) -> AbstractContextManager[Any]:

@@ -10,14 +10,15 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import Tensor
 
 from pcngd.gradients.gradient import Gradient, Loss
-from pcngd.library import misuse
-from pcngd.library.calls import caller, default_loss
-from pcngd.library.membership import IGNORED, labels_of
+from pcngd.library.calls import uncompiled
 from pcngd.library.step import Step
 
 __all__ = ["per_class_loss"]
 
+UNFINISHED = "_pcngd_unfinished"  # the trainer holds it, so that it goes when the trainer does
 
+
+@uncompiled
 def per_class_loss(
     module: LightningModule,
     inputs: Any,
@@ -29,31 +30,70 @@ def per_class_loss(
     unpack: bool = False,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    """Runs `module(inputs)`. Returns the batch's mean loss, for `training_step` to return, and the detached logits.
+    """Runs the module, and returns a loss whose backward pass gives the sum of the classes' normalised gradients.
 
-    A step is normalised once, over all accumulated batches and all processes.
+    Call it in `training_step`, in place of the forward pass and the loss, and return its loss. The optimizer then
+    steps along
+
+        d = Σ_l g_l / ‖g_l‖,
+
+    where g_l is the gradient of class l's summed loss over all accumulated batches and all processes (Francazi,
+    Baity-Jesi and Lucchi, ICML 2023, arXiv 2207.00391). In a validation or test step, it gives the plain mean loss.
 
     Args:
+        module: the `LightningModule`, which is `self` in `training_step`. It is called as `module(inputs)`.
+        inputs: what the module takes.
+        targets: what the loss takes. For the default loss, that is each example's class.
+        loss: `loss(logits, targets)` must return one value for each example. The default is cross-entropy.
+        groups: one integer for each example, if the groups to normalise are not the targets.
         forward: is called in place of the module, such as `self.net`.
-        loss, groups, unpack, options: as in `pcngd.backward`, but for `scaler`, which is Lightning's.
+        unpack: True calls `module(**inputs)` for a dict, or `module(*inputs)` for a tuple or a list.
+        options: `num_groups`, `chunk_size`, `weights`, `batch_norm` and `synchronise`, as in `pcngd.backward`.
+
+    Returns:
+        The batch's mean loss, and the module's output, which is detached from the autograd graph.
+
+    Example:
+        >>> import lightning, torch, pcngd
+        >>> from pcngd.integrations.lightning import per_class_loss
+        >>> class Classifier(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = torch.nn.Linear(4, 2)
+        ...
+        ...     def training_step(self, batch):
+        ...         inputs, targets = batch
+        ...         loss, logits = per_class_loss(self, inputs, targets, forward=self.net)
+        ...         return loss
+        ...
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+        >>> labels = [0] * 9 + [1] * 3
+        >>> examples = [(torch.randn(4), label) for label in labels]
+        >>> loader = torch.utils.data.DataLoader(examples, batch_sampler=pcngd.ClassBatchSampler(labels, 4))
+        >>> trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True)
+        >>> trainer.fit(Classifier(), loader)
+        >>> trainer.global_step
+        3
     """
-    if not module.trainer.training:
-        logits = caller(module if forward is None else forward, inputs, unpack)(inputs)
-        return _plain_mean((loss or default_loss)(logits, targets), labels_of(targets, groups, loss is None)), logits
+    trainer = module.trainer
+    if not trainer.training:
+        step = Step(module, synchronise=False)
+        batch = step.add(inputs, targets, loss, groups, unpack, forward)
+        batch.preview()
+        return step.mean_loss([batch]), batch.logits
     step = _step_of(module, options)
-    step.add(inputs, targets, loss, groups, unpack, forward)
-    direction = Gradient()
-    if module.trainer.fit_loop._should_accumulate():
-        step.preview()
+    batch = step.add(inputs, targets, loss, groups, unpack, forward)
+    if trainer.fit_loop._should_accumulate():
+        batch.preview()
+        direction = Gradient()
     else:
-        del vars(module.trainer)[UNFINISHED]
-        direction = step.direction()[0]
-    if any(parameter._backward_hooks for parameter in direction):
-        misuse.warn("a hook on a parameter acts on each group's gradient, and under Lightning again on their sum")
+        del vars(trainer)[UNFINISHED]
+        direction, _ = step.direction()
     # Lightning divides the loss by the number of batches and scales it. The direction is whole, and already scaled.
-    factor = module.trainer.accumulate_grad_batches / step.scale
-    value = step.mean_loss(step.batches[-1:]).requires_grad_()
-    return WithGradient.apply(value, factor, list(direction.values()), *direction), step.batches[-1].logits
+    factor = step.unscaled(trainer.accumulate_grad_batches)
+    mean_loss = step.mean_loss([batch]).requires_grad_()
+    return WithGradient.apply(mean_loss, factor, list(direction.values()), *direction), batch.logits
 
 
 class WithGradient(torch.autograd.Function):
@@ -62,16 +102,19 @@ class WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: Tensor, factor: Any, parts: list[Tensor], *parameters: Tensor) -> Tensor:
         ctx.factor = factor
+        ctx.parameters = parameters
         ctx.save_for_backward(*parts)
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         weight = grad * ctx.factor
-        return None, None, None, *(part * weight for part in ctx.saved_tensors)
-
-
-UNFINISHED = "_pcngd_unfinished"  # the trainer holds it, so that it goes when the trainer does
+        direction = Gradient(zip(ctx.parameters, (part * weight for part in ctx.saved_tensors), strict=True))
+        # A hook on a parameter has acted on each group's gradient, and must not act on their sum again.
+        hooked = Gradient((parameter, part) for parameter, part in direction.items() if parameter._backward_hooks)
+        hooked.add_to_grad()
+        direction.update((parameter, torch.zeros_like(part)) for parameter, part in hooked.items())
+        return None, None, None, *direction.values()
 
 
 @dataclass
@@ -80,21 +123,22 @@ class Unfinished:
 
     step: Step
     moment: tuple[int, int]  # the epoch and the number of steps taken
-    batches: set[int] = field(default_factory=set)
+    batch_indices: set[int] = field(default_factory=set)
 
 
 def _step_of(module: LightningModule, options: dict[str, Any]) -> Step:
     trainer = module.trainer
-    moment, batch = (trainer.current_epoch, trainer.global_step), trainer.fit_loop.batch_idx
+    moment = (trainer.current_epoch, trainer.global_step)
     unfinished = vars(trainer).get(UNFINISHED)
     if unfinished is None or unfinished.moment != moment:
-        unfinished = vars(trainer)[UNFINISHED] = Unfinished(_new_step(module, options), moment)
-    if batch in unfinished.batches:
+        unfinished = Unfinished(_new_step(module, options), moment)
+        vars(trainer)[UNFINISHED] = unfinished
+    if trainer.fit_loop.batch_idx in unfinished.batch_indices:
         raise ValueError(
             "with accumulate_grad_batches, per_class_loss takes one call in each training_step; "
             "join the calls' examples into one batch, or their losses into one loss="
         )
-    unfinished.batches.add(batch)
+    unfinished.batch_indices.add(trainer.fit_loop.batch_idx)
     return unfinished.step
 
 
@@ -105,8 +149,3 @@ def _new_step(module: LightningModule, options: dict[str, Any]) -> Step:
     if options.get("chunk_size") and trainer.accumulate_grad_batches > 1:
         raise ValueError("chunk_size and accumulate_grad_batches do the same job; leave one of them out")
     return Step(trainer.model or module, scaler=getattr(trainer.precision_plugin, "scaler", None), **options)
-
-
-def _plain_mean(losses: Tensor, labels: Tensor) -> Tensor:
-    is_ignored = labels.to(losses.device) == IGNORED
-    return losses.masked_fill(is_ignored, 0).sum() / (~is_ignored).sum().clamp(min=1)

@@ -1,45 +1,49 @@
-"""How the user's model and loss are called."""
+"""How the user's model is called."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from pcngd.gradients.gradient import cross_entropy
-from pcngd.library.misuse import BINARY_LOSS
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keeps `torch.compile` away from the function and all that it calls: the engine reads the autograd graph."""
+
+    @torch._disable_dynamo
+    def in_eager_mode(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with torch.compiler.set_stance("force_eager"):
+            return function(*args, **kwargs)
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        # Importing the compiler takes seconds, and nothing is compiled without it.
+        if "torch._dynamo" in sys.modules:
+            return in_eager_mode(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def caller(model: Callable[..., Any], inputs: Any, unpack: bool) -> Callable[[Any], Any]:
-    """A function of the inputs, or of some of their rows."""
-    are_several = isinstance(inputs, Mapping | tuple | list)
-    if unpack and not are_several:
+    """A function that runs the model on the inputs, or on some of their rows."""
+    if isinstance(inputs, Mapping | tuple | list):
+        return partial(_unpacked if unpack else _packed, model)
+    if unpack:
         raise ValueError(f"unpack=True takes a dict or a tuple of inputs, not a {type(inputs).__name__}; leave it out")
-    return partial(_unpacked if unpack else _packed, model) if are_several else model
-
-
-def default_loss(output: Any, targets: Any) -> Tensor:
-    logits = getattr(output, "logits", output)
-    if not isinstance(logits, Tensor):
-        raise ValueError(f"the model returns a {type(output).__name__}, not logits; pass a loss= that takes it")
-    if logits.ndim < 2 or logits.shape[1] == 1:
-        raise ValueError(
-            "the model returns one logit, whose softmax is always 1, so cross-entropy gives no gradient; "
-            f"give it one logit for each class, or pass {BINARY_LOSS}"
-        )
-    targets = torch.as_tensor(targets, device=logits.device)
-    if targets.shape == logits.shape and not targets.is_floating_point():
-        raise ValueError(
-            "the default loss takes one class for each example, or probabilities as floats; "
-            f"for multi-hot targets, pass {BINARY_LOSS}"
-        )
-    return cross_entropy(logits, targets if targets.is_floating_point() else targets.long())
+    return model
 
 
 def _unpacked(model: Callable[..., Any], inputs: Any) -> Any:
-    return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs)
 
 
 def _packed(model: Callable[..., Any], inputs: Any) -> Any:
@@ -56,8 +60,9 @@ def _packed(model: Callable[..., Any], inputs: Any) -> Any:
 
 
 def _fit_unpacked(model: Callable[..., Any], inputs: Any) -> bool:
+    signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
     try:
-        _unpacked(inspect.signature(model.forward if isinstance(model, nn.Module) else model).bind, inputs)
+        _unpacked(signature.bind, inputs)
     except TypeError:
         return False
     return True

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pcngd.gradients.groups import Groups, groups_on_host
+from pcngd.gradients.gradient import Loss
 
-FEW_GROUPS = 32
 IGNORED = -100  # torch's mark for a target that does not count
 MOST_GROUPS = 2**27  # `norms` has an entry for each
 
@@ -18,44 +17,44 @@ MOST_GROUPS = 2**27  # `norms` has an entry for each
 class Membership:
     """An ignored example still goes through the model, as in torch. It sits in the first group, and adds nothing."""
 
-    ids: Tensor  # each example's place in `numbers`
-    numbers: np.ndarray  # the caller's, rising: those that are present, or all if the ids stay on a device
-    count: int  # of all possible numbers
-    ignored: Tensor | None  # None: the host knows that no example is
-
-    def sizes(self) -> Tensor:
-        counted = torch.ones_like(self.ids) if self.ignored is None else (~self.ignored).long()
-        return self.ids.new_zeros(len(self.numbers)).index_add_(0, self.ids, counted)
-
-    def for_engine(self, device: torch.device) -> Groups:
-        return groups_on_host(self.ids.numpy(), device) if self.ids.is_cpu else Groups(self.ids.to(device), self.count)
+    numbers: np.ndarray  # the caller's numbers of the groups that are present, in rising order
+    sizes: np.ndarray  # of those groups, without the ignored examples
+    ids: np.ndarray  # each example's index in `numbers`
+    ignored: Tensor | None  # True for each ignored example; None if there is none
 
 
-def labels_of(targets: Any, groups: Any, has_default_loss: bool) -> Tensor:
+def labels_of(targets: Any, groups: Any, loss: Loss | None) -> Tensor:
     """Each example's group number, or IGNORED."""
     if groups is None:
-        return _checked(targets, "targets")
-    labels = _checked(groups, "groups")
-    are_classes = has_default_loss and isinstance(targets, Tensor) and targets.shape == labels.shape
-    if are_classes and targets.device == labels.device:
-        return labels.masked_fill(targets.long() == IGNORED, IGNORED)
+        labels = _checked(targets, "targets")
+        targets = labels
+    else:
+        labels = _checked(groups, "groups")
+    if loss is None and groups is not None:
+        ignore_index = IGNORED
+    elif isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+        ignore_index = loss.ignore_index
+    else:
+        return labels
+    if isinstance(targets, Tensor) and targets.shape == labels.shape and targets.device == labels.device:
+        return labels.masked_fill(targets.long() == ignore_index, IGNORED)
     return labels
 
 
-def membership_of(labels: Tensor, count: int | None, may_stay_on_device: bool) -> Membership:
-    # With more groups than examples, work for the absent ones would cost far more than one wait.
-    if count is not None and count <= max(len(labels), FEW_GROUPS) and not labels.is_cpu and may_stay_on_device:
-        ignored = labels == IGNORED
-        return Membership(labels.masked_fill(ignored, 0), np.arange(count), count, ignored)
+def membership_of(labels: Tensor, num_groups: int | None) -> Membership:
+    """Reads the labels back from their device."""
     values = labels.cpu().numpy()
     is_ignored = values == IGNORED
-    has_ignored = is_ignored.any()
-    if has_ignored:
-        values = np.where(is_ignored, 0 if is_ignored.all() else values[~is_ignored].min(), values)
-    numbers, ids = np.unique(values, return_inverse=True)
-    _check_range(int(numbers[0]), int(numbers[-1]), count)
-    count = count or int(numbers[-1]) + 1
-    return Membership(torch.from_numpy(ids), numbers, count, torch.from_numpy(is_ignored) if has_ignored else None)
+    ignored = None
+    if is_ignored.any():
+        ignored = torch.from_numpy(is_ignored)
+        first_group = min(values[~is_ignored], default=0)
+        values = np.where(is_ignored, first_group, values)
+    numbers = np.unique(values)
+    _check_range(int(numbers[0]), int(numbers[-1]), num_groups)
+    ids = numbers.searchsorted(values)
+    sizes = np.bincount(ids[~is_ignored], minlength=len(numbers))
+    return Membership(numbers, sizes, ids, ignored)
 
 
 def _checked(labels: Any, name: str) -> Tensor:
@@ -66,15 +65,22 @@ def _checked(labels: Any, name: str) -> Tensor:
         raise ValueError(f"{name} of type {type(labels).__name__} cannot name the groups; {fix}") from None
     if labels.numel() == 0:
         raise ValueError("the batch is empty; pass at least one example")
-    if labels.ndim != 1 or labels.is_floating_point():
+    if labels.ndim == 0 or labels.is_floating_point():
         raise ValueError(f"{name} of shape {tuple(labels.shape)} and type {labels.dtype} cannot name the groups; {fix}")
-    return labels.long()
+    if labels.numel() > len(labels):
+        raise ValueError(
+            f"{name} of shape {tuple(labels.shape)} hold several labels for each example. For one group for each "
+            f"example, {fix}. For classes of tokens or pixels, pass groups=targets.flatten() and a loss= that flattens "
+            "the logits and returns one value for each token or pixel. That is exact, but takes a backward pass for "
+            "each class, since such classes lie inside one example."
+        )
+    return labels.flatten().long()
 
 
-def _check_range(lowest: int, highest: int, count: int | None) -> None:
+def _check_range(lowest: int, highest: int, num_groups: int | None) -> None:
     if lowest < 0:
         raise ValueError(f"group {lowest} is negative; number the groups from 0, and mark ignored examples with -100")
-    if max(highest, count or 0) > MOST_GROUPS:
+    if max(highest, num_groups or 0) > MOST_GROUPS:
         raise ValueError(f"groups are numbered up to {MOST_GROUPS:,}; renumber them with unique(return_inverse=True)")
-    if count is not None and highest >= count:
-        raise ValueError(f"group {highest} does not fit num_groups={count}; raise it to {highest + 1} or more")
+    if num_groups is not None and highest >= num_groups:
+        raise ValueError(f"group {highest} does not fit num_groups={num_groups}; raise it to {highest + 1} or more")

@@ -1,32 +1,24 @@
-"""Calls that would train wrongly in silence. Those that someone may mean get a warning, not a refusal."""
+"""Refusals of calls that would otherwise train wrongly in silence."""
 
 import inspect
 import warnings
 from collections.abc import Sequence
 from itertools import takewhile
 from traceback import walk_stack
-from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, distributed, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-BINARY_LOSS = (
-    "loss=lambda logits, y: F.binary_cross_entropy_with_logits("
-    "logits.reshape(len(y), -1), y.reshape(len(y), -1).float(), reduction='none').sum(1)"
-)
-ROUNDED_SUM = 1.05  # probabilities in half precision can add up to this
-
-# From a `.grad` that `backward` left to its version then. Clearing or changing it in place raises the version.
-_left_behind = WeakIdKeyDictionary()
+# Under the last `.grad` that a call left, the version of each `.grad` then, by the id of its parameter. Clearing or
+# changing a tensor in place raises its version.
+_versions_left_behind = WeakIdKeyDictionary()
 
 
 def warn(message: str) -> None:
-    """At the line that called this package."""
+    """At the user's line that called this package."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe())]
-    own = list(takewhile(lambda module: module.startswith("pcngd."), modules))
-    warnings.warn(message, stacklevel=len(own) + 1)
+    inner_modules = list(takewhile(lambda module: module.startswith(("pcngd.", "torch._")), modules))
+    warnings.warn(message, stacklevel=len(inner_modules) + 1)
 
 
 def has_several_processes() -> bool:
@@ -41,48 +33,52 @@ def refuse_opacus(model: nn.Module, parameters: Sequence[Tensor]) -> None:
         )
 
 
-def warn_if_multi_hot(targets: Any, may_wait: bool) -> None:
-    """For the default loss. `may_wait`: the host reads from the device anyway."""
-    if not isinstance(targets, Tensor | np.ndarray) or targets.ndim != 2:
-        return
-    rows = torch.as_tensor(targets)
-    is_readable = rows.is_cpu or (may_wait and not rows.is_meta)
-    if is_readable and rows.is_floating_point() and bool((rows.sum(1) > ROUNDED_SUM).any()):
-        warn(
-            "some rows of the targets add up to more than 1, and the default loss is a softmax over one class; "
-            f"for multi-hot targets, pass {BINARY_LOSS}. If you mean the softmax, pass it as loss=."
-        )
-
-
-def warn_if_lightning_will_clear_grad() -> None:
-    """The model may be any part of the LightningModule, so only the stack can tell."""
+def refuse_if_lightning_will_clear_grad(parameters: Sequence[Tensor]) -> None:
+    """The model may be any part of the LightningModule, so only the stack can tell: it holds Lightning's strategy."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "training_step":
-        frame = frame.f_back
-    if frame and getattr(frame.f_locals.get("self"), "automatic_optimization", False):
-        warn(
-            "Lightning's automatic optimization clears .grad after training_step, so this direction is lost; "
-            "return the loss of pcngd.integrations.lightning.per_class_loss instead"
-        )
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name != "training_step":
+            continue
+        strategy = frame.f_locals.get("self")
+        if not getattr(getattr(strategy, "lightning_module", None), "automatic_optimization", False):
+            continue
+        groups = [group for optimizer in getattr(strategy, "optimizers", ()) for group in optimizer.param_groups]
+        if any(set(group["params"]).intersection(parameters) for group in groups):
+            raise ValueError(
+                "Lightning's automatic optimization clears .grad after training_step, so this direction would be "
+                "lost; return the loss of pcngd.integrations.lightning.per_class_loss instead, or set "
+                "self.automatic_optimization = False and step the optimizer yourself"
+            )
 
 
-def warn_if_accumulating(parameters: Sequence[Tensor]) -> None:
-    grad = _last_grad(parameters)
-    if grad is None or _left_behind.get(grad) != grad._version:
+def refuse_to_accumulate(parameters: Sequence[Tensor]) -> None:
+    """An optimizer may clear only some of the parameters, so any change to an earlier call's `.grad` counts."""
+    last_grad = _last_grad(parameters)
+    if last_grad is None or last_grad not in _versions_left_behind:
         return
-    if not grad.is_cpu or grad.any():  # clearing through `.data` leaves the version
-        warn(
+    earlier_versions = _versions_left_behind[last_grad]
+    present_versions = _versions(parameters)
+    shared = earlier_versions.keys() & set(map(id, parameters))
+    if any(present_versions.get(key) != earlier_versions[key] for key in shared):
+        return
+    # Clearing through `.data` leaves the version as it is.
+    if any(parameter.grad is not None and parameter.grad.any() for parameter in parameters):
+        raise ValueError(
             ".grad still holds the direction of an earlier call, and normalised parts do not add up to a normalised "
-            "batch; call zero_grad() between steps, and in place of accumulating pass the whole batch with chunk_size="
+            "batch; call zero_grad() between steps, and in place of gradient accumulation pass the whole batch with "
+            "chunk_size=. To add the two directions on purpose, pass accumulate=True"
         )
 
 
 def remember_grad(parameters: Sequence[Tensor]) -> None:
-    grad = _last_grad(parameters)
-    if grad is not None:
-        _left_behind[grad] = grad._version
+    last_grad = _last_grad(parameters)
+    if last_grad is not None:
+        _versions_left_behind[last_grad] = _versions(parameters)
+
+
+def _versions(parameters: Sequence[Tensor]) -> dict[int, int]:
+    return {id(parameter): parameter.grad._version for parameter in parameters if parameter.grad is not None}
 
 
 def _last_grad(parameters: Sequence[Tensor]) -> Tensor | None:
-    """One stands for all. The head is the part that an optimizer is surest to hold."""
     return next((parameter.grad for parameter in reversed(parameters) if parameter.grad is not None), None)

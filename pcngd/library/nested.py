@@ -1,63 +1,98 @@
 """Inputs, targets and outputs may be tensors, or dicts, dataclasses, tuples and lists that hold them."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
-def map_leaves(is_leaf: Callable[[Any], bool], change: Callable[..., Any], first: Any, *others: Any) -> Any:
+def map_leaves(is_leaf: Callable[..., bool], change: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Applies `change` to each leaf of `first`, together with those at the same place in `others`."""
-
-    def mapped(*values: Any) -> Any:
-        return map_leaves(is_leaf, change, *values)
-
-    if is_leaf(first):
+    if is_leaf(first, *others):
         return change(first, *others)
     if is_dataclass(first) and not isinstance(first, type):
         rebuilt = copy(first)
+        # A Hugging Face output is a mapping too, and its own setattr keeps the two sides alike.
+        set_field = setattr if isinstance(first, Mapping) else object.__setattr__
         for field in fields(first):
-            value = mapped(*(getattr(whole, field.name) for whole in (first, *others)))
-            # A Hugging Face output is a mapping too, and its own setattr keeps the two sides alike.
-            (setattr if isinstance(first, Mapping) else object.__setattr__)(rebuilt, field.name, value)
+            values = [getattr(whole, field.name) for whole in (first, *others)]
+            set_field(rebuilt, field.name, map_leaves(is_leaf, change, *values))
         return rebuilt
     if isinstance(first, Mapping):
         entries = copy(first) if isinstance(first, MutableMapping) else {}
         for key, value in first.items():
-            entries[key] = mapped(value, *(other[key] for other in others))
+            entries[key] = map_leaves(is_leaf, change, value, *(other[key] for other in others))
         return entries
     if isinstance(first, tuple | list):
-        parts = [mapped(*values) for values in zip(first, *others, strict=True)]
-        return type(first)(*parts) if hasattr(first, "_fields") else type(first)(parts)
+        parts = [map_leaves(is_leaf, change, *values) for values in zip(first, *others, strict=True)]
+        is_named_tuple = hasattr(first, "_fields")
+        return type(first)(*parts) if is_named_tuple else type(first)(parts)
     return first
 
 
-def map_tensors(change: Callable[..., Any], first: Any, *others: Any) -> Any:
-    return map_leaves(lambda value: isinstance(value, Tensor), change, first, *others)
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda part: isinstance(part, Tensor), change, value)
 
 
-def take_rows(value: Any, rows: Tensor, examples: int) -> Any:
-    """Cuts tensors, arrays, and lists with one entry for each example."""
-    cut = []
+def take_rows(value: Any, rows: Tensor, examples: int, square_lists_hold_examples: bool = True) -> Any:
+    """Cuts tensors, arrays, and lists with one entry for each example.
+
+    A square list, of n tensors with n rows each in a batch of n, may hold the examples or n separate inputs.
+    """
+    cut_parts = []
 
     def has_rows(part: Any) -> bool:
-        return isinstance(part, Tensor | np.ndarray) or (isinstance(part, list) and len(part) == examples)
+        if not isinstance(part, list):
+            return isinstance(part, Tensor | np.ndarray)
+        if len(part) != examples:
+            return False
+        return square_lists_hold_examples or any(getattr(entry, "shape", ())[:1] != (examples,) for entry in part)
 
     def take(part: Any) -> Any:
-        cut.append(part)
+        cut_parts.append(part)
         if isinstance(part, list):
             return [part[row] for row in rows.tolist()]
-        if part.ndim == 0 or len(part) != examples:
+        if part.shape[:1] != (examples,):
             raise ValueError(
                 f"chunk_size cuts tensors along their first dimension, and one has shape {tuple(part.shape)} in a "
                 f"batch of {examples}; put the examples first, and keep shared tensors in the model"
             )
-        return part[rows.to(part.device) if isinstance(part, Tensor) else rows.numpy()]
+        if isinstance(part, Tensor):
+            return part[rows.to(part.device)]
+        return part[rows.numpy()]
 
     taken = map_leaves(has_rows, take, value)
-    if not cut and value is not None:
+    if not cut_parts and value is not None:
         raise ValueError(f"chunk_size finds nothing to cut in a {type(value).__name__}; pass tensors")
     return taken
+
+
+def join_rows(outputs: Sequence[Any], sizes: list[int], rows: Tensor) -> Any:
+    """Joins the outputs of forward passes over `sizes` examples, and takes these `rows` of the result.
+
+    A tensor is joined along the dimension that follows the sizes, which must therefore differ. A tensor without such
+    a dimension is kept if all passes gave the same, and becomes None otherwise.
+    """
+
+    def has_rows(*parts: Any) -> bool:
+        if isinstance(parts[0], list):
+            return list(map(len, parts)) == sizes
+        return isinstance(parts[0], Tensor)
+
+    def join(*parts: Any) -> Any:
+        if isinstance(parts[0], list):
+            entries = [entry for part in parts for entry in part]
+            return [entries[row] for row in rows.tolist()]
+        for dim in range(min(part.ndim for part in parts)):
+            other_dims = {part.shape[:dim] + part.shape[dim + 1 :] for part in parts}
+            if [part.shape[dim] for part in parts] == sizes and len(other_dims) == 1:
+                return torch.cat(parts, dim).index_select(dim, rows.to(parts[0].device))
+        if all(torch.equal(part, parts[0]) for part in parts):
+            return parts[0]
+        return None
+
+    return map_leaves(has_rows, join, *outputs)

@@ -12,12 +12,12 @@ from pcngd.library import misuse
 
 
 class Replicas:
-    def __init__(self, wrappers: list[DistributedDataParallel], inner: list[DistributedDataParallel]) -> None:
-        """`inner` are those of the wrappers that the model's own forward pass calls."""
+    def __init__(self, wrappers: list[DistributedDataParallel]) -> None:
         layers = (layer for wrapper in wrappers for layer in wrapper.modules())
         if any(isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in layers):
             raise ValueError("SyncBatchNorm couples the processes' examples; use GroupNorm, or evaluation mode")
-        self.process_group, self.device, self.inner = wrappers[0].process_group, trainable(wrappers[0])[0].device, inner
+        self.process_group = wrappers[0].process_group
+        self.device = trainable(wrappers[0])[0].device
 
     def highest(self, number: int) -> int:
         highest = torch.tensor(number, device=self.device)
@@ -28,34 +28,45 @@ class Replicas:
         distributed.all_reduce(tensor, group=self.process_group)
         return tensor
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Keeps the wrappers from waiting for a backward pass that never comes."""
-        with ExitStack() as stack:
-            for wrapper in self.inner:
-                stack.enter_context(wrapper.no_sync())
-            yield
 
-
-def unwrapped(model: nn.Module) -> tuple[nn.Module, Replicas | None]:
-    """The module to call, and the processes that train it together."""
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper hides the layers
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers of torch.compile and DistributedDataParallel."""
+    model = getattr(model, "_orig_mod", model)
     if isinstance(model, DistributedDataParallel):
-        return model.module, Replicas([model], inner=[])
+        return model.module
+    return model
+
+
+def replicas_of(model: nn.Module) -> Replicas | None:
+    """The processes that train the model together, if there are several."""
     if not misuse.has_several_processes():
-        return model, None
-    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-    wrappers = [wrapper for wrapper in wrappers if any(p.requires_grad for p in wrapper.parameters())]
+        return None
+    wrappers = _wrappers_in(model)
     if not wrappers:
-        misuse.warn(
-            "several processes are running, but this model is not a DistributedDataParallel, so each one normalises "
-            "its own batch and nothing is synchronised; pass the wrapper itself (in Lightning, self.trainer.model)"
+        raise ValueError(
+            "several processes are running, but this model is not a DistributedDataParallel, so their directions "
+            "cannot be joined; pass the wrapper itself (in Lightning, self.trainer.model). If each process should "
+            "normalise its own batch alone, pass synchronise=False"
         )
-        return model, None
     synchronised = {parameter for wrapper in wrappers for parameter in wrapper.parameters()}
     if not synchronised.issuperset(trainable(model)) or len({wrapper.process_group for wrapper in wrappers}) > 1:
         raise ValueError(
             "a group's norm runs over all trainable parameters, but only some of them lie in the same "
             "DistributedDataParallel; wrap the whole model, and pass that wrapper"
         )
-    return model, Replicas(wrappers, inner=wrappers)
+    return Replicas(wrappers)
+
+
+@contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Keeps the wrappers inside the model from waiting for a backward pass that never comes."""
+    with ExitStack() as stack:
+        if distributed.is_available() and distributed.is_initialized():
+            for wrapper in _wrappers_in(model):
+                stack.enter_context(wrapper.no_sync())
+        yield
+
+
+def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    return [wrapper for wrapper in wrappers if any(parameter.requires_grad for parameter in wrapper.parameters())]

@@ -13,19 +13,40 @@ from pcngd.library.membership import IGNORED
 
 
 class ClassBatchSampler(Sampler[list[int]]):
-    """Batches that hold every class, reshuffled at each epoch.
+    """Draws batches that hold every class, in a new order at each epoch. Give it to a `DataLoader` as `batch_sampler`.
+
+    With n examples in K classes, of which class l has n_l, a batch of size b holds
+
+        b·n_l / n examples of class l, and at least one,   or with `oversample`,   ⌊b / K⌋, and at least one.
+
+    With `pcngd.backward`, these are the rules PCNSGD and PCNSGD+O of Francazi, Baity-Jesi and Lucchi, "A Theoretical
+    Analysis of the Learning Dynamics under Class Imbalance", ICML 2023 (arXiv 2207.00391). A batch that is too small to
+    hold every class grows, with a warning.
 
     Args:
-        labels: each example's class, as numbers or text. An example whose label is missing or −100 is left out.
-        batch_size: for one process.
-        oversample: False keeps the data's proportions and uses each example once an epoch (a class
-            with fewer examples than there are batches repeats). True gives each class an equal
-            share, for one pass over the largest.
-        num_replicas, rank: each step's batch is drawn for all processes together, and this one gets its part.
-        seed: with the epoch, it fixes the order. Default: 0 with `num_replicas`, and otherwise torch's random state.
+        labels: each example's class, as numbers or text, in the data set's order. An example whose label is missing
+            or −100 is never drawn.
+        batch_size: the number of examples in a batch of one process.
+        oversample: False keeps the data's proportions, and uses each example once in an epoch. Only a class with
+            fewer examples than there are batches repeats. True gives all classes equal shares, and an epoch is then
+            one pass over the largest class.
+        num_replicas: the number of processes that share each step. It must be given whenever several are running.
+            Pass 1 if something else, such as Accelerate, shares the batches out.
+        rank: this process's number among them.
+        seed: together with the epoch, it fixes the order. The default is 0 if `num_replicas` is given, and otherwise
+            the order comes from torch's random state.
 
-    >>> [len(batch) for batch in ClassBatchSampler([0] * 9 + [1] * 3, batch_size=4)]
-    [4, 4, 4]
+    Example:
+        >>> import pcngd
+        >>> labels = ["common"] * 6 + ["rare"] * 2
+        >>> for batch in pcngd.ClassBatchSampler(labels, batch_size=4):
+        ...     print([labels[row] for row in batch])
+        ['common', 'common', 'common', 'rare']
+        ['common', 'common', 'common', 'rare']
+        >>> for batch in pcngd.ClassBatchSampler(labels, batch_size=6, oversample=True):
+        ...     print([labels[row] for row in batch])
+        ['common', 'common', 'common', 'rare', 'rare', 'rare']
+        ['common', 'common', 'common', 'rare', 'rare', 'rare']
     """
 
     def __init__(
@@ -39,20 +60,34 @@ class ClassBatchSampler(Sampler[list[int]]):
         seed: int | None = None,
     ) -> None:
         _check_whole_number("batch_size", batch_size, 1)
+        _check_rank(num_replicas, rank)
+        if seed is not None:
+            _check_whole_number("seed", seed, 0)
+        elif num_replicas is not None:
+            seed = 0
         self._members = _members_by_class(labels)
-        self._replicas, self._rank = _place(num_replicas, rank)
-        self._knows_replicas = num_replicas is not None
-        self._seed = 0 if seed is None and self._knows_replicas else seed
-        if self._seed is not None:
-            _check_whole_number("seed", self._seed, 0)
-        self._epoch, self._is_epoch_set = 0, False
+        self._num_replicas = num_replicas
+        self._rank = rank or 0
+        self._seed = seed
+        self._epoch = 0
+        self._is_epoch_set = False
         deal = oversampled if oversample else proportional_with_every_class
-        self._table = deal(np.array([len(rows) for rows in self._members]), batch_size * self._replicas)
+        counts = np.array([len(rows) for rows in self._members])
+        step_size = batch_size * (num_replicas or 1)
+        self._table = deal(counts, step_size)  # a row for each step, and a column for each class
+        self.largest_step = int(self._table.sum(1).max())
+        if self.largest_step > step_size:
+            misuse.warn(
+                f"a step of {step_size} examples cannot hold every class, so steps hold up to {self.largest_step}, and "
+                f"an epoch of {len(self)} steps draws {self._table.sum():,} examples from the {counts.sum():,}. "
+                f"Steps of {deal.shortfall(counts, step_size)[0]} or more do not grow."
+            )
 
     def set_epoch(self, epoch: int) -> None:
         """Fixes the order until the next call, so that a resumed run draws what it would have drawn."""
         _check_whole_number("epoch", epoch, 0)
-        self._epoch, self._is_epoch_set = epoch, True
+        self._epoch = epoch
+        self._is_epoch_set = True
 
     @property
     def sampler(self) -> "ClassBatchSampler":
@@ -63,19 +98,25 @@ class ClassBatchSampler(Sampler[list[int]]):
         return len(self._table)
 
     def __iter__(self) -> Iterator[list[int]]:
-        if not self._knows_replicas and misuse.has_several_processes():
-            misuse.warn(
-                "several processes are running, and this ClassBatchSampler gives each of them a whole epoch; pass "
-                "num_replicas= and rank=, or num_replicas=1 if something else (such as Accelerate) shares it out"
+        if self._num_replicas is None and misuse.has_several_processes():
+            raise ValueError(
+                "several processes are running, and this ClassBatchSampler would give each of them a whole epoch; "
+                "pass num_replicas= and rank=. If something else (such as Accelerate) shares the batches out, or "
+                "each process has data of its own, pass num_replicas=1"
             )
-        key, lengths = self._next_key(), self._table.sum(0)
-        queues = [rows[class_queue(len(rows), lengths[n], (*key, n))] for n, rows in enumerate(self._members)]
-        for batch in np.split(arrange(self._table, queues)[0], self._table.sum(1).cumsum()[:-1]):
-            yield one_for_each(batch, self._replicas)[self._rank :: self._replicas].tolist()
+        processes = self._num_replicas or 1
+        key = self._next_key()
+        draws = self._table.sum(0)
+        queues = [rows[class_queue(len(rows), draws[label], (*key, label))] for label, rows in enumerate(self._members)]
+        epoch_rows, _ = arrange(self._table, queues)
+        for step_rows in np.split(epoch_rows, self._table.sum(1).cumsum()[:-1]):
+            yield one_for_each(step_rows, processes)[self._rank :: processes].tolist()
 
     def _next_key(self) -> tuple[int, ...]:
+        """The seed of the coming epoch's order."""
         if self._is_epoch_set:
-            return torch.initial_seed() if self._seed is None else self._seed, self._epoch
+            seed = torch.initial_seed() if self._seed is None else self._seed
+            return seed, self._epoch
         if self._seed is None:
             return (int(torch.randint(2**62, ())),)
         self._epoch += 1
@@ -111,16 +152,15 @@ def _is_missing(label: Any) -> bool:
     return not isinstance(label, str) and str(label) in ("None", "nan", "<NA>", "-100", "-100.0")
 
 
-def _place(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
+def _check_rank(num_replicas: int | None, rank: int | None) -> None:
     if num_replicas in (None, 1) and rank is None:
-        return 1, 0
+        return
     if num_replicas is None or rank is None:
         raise ValueError("num_replicas and rank go together; pass the number of processes, and this one's number")
     _check_whole_number("num_replicas", num_replicas, 1)
     _check_whole_number("rank", rank, 0)
     if rank >= num_replicas:
         raise ValueError(f"rank must be below num_replicas={num_replicas}, not {rank}")
-    return num_replicas, rank
 
 
 def _check_whole_number(name: str, value: Any, lowest: int) -> None:

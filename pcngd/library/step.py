@@ -1,9 +1,6 @@
 """One step's direction, from one batch or from several that are normalised together."""
 
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,31 +9,19 @@ from torch import Tensor, nn
 
 from pcngd.gradients.gradient import Gradient, Loss, trainable
 from pcngd.gradients.independence import has_batch_norm_in_training
+from pcngd.gradients.joint import JointGradients
 from pcngd.gradients.precision import upcast
 from pcngd.gradients.weighting import Weighting, unit_length, weights_from
 from pcngd.library import misuse
-from pcngd.library.calls import caller, default_loss
-from pcngd.library.joint import JointBatch
-from pcngd.library.local import Chunked, LocalBatch, Whole, Work
-from pcngd.library.membership import Membership, labels_of, membership_of
-from pcngd.library.replay import Replayed
-from pcngd.library.replicas import unwrapped
-
-
-class MicroBatch:
-    losses: Tensor  # these two come with the direction, or with a preview
-    logits: Any
-
-    def __init__(self, work: Work, members: Membership) -> None:
-        self.work, self.members = work, members
-        self.local: LocalBatch | None = None
+from pcngd.library.calls import caller
+from pcngd.library.chunks import ChunkedBatch
+from pcngd.library.membership import labels_of, membership_of
+from pcngd.library.micro_batch import MicroBatch, Work
+from pcngd.library.replicas import no_sync, replicas_of, unwrapped
 
 
 class Step:
-    """`add` each micro-batch, then take the `direction`. The arguments are those of `pcngd.backward`.
-
-    `chunk_size` is for a lone batch.
-    """
+    """`add` each micro-batch, and then take the `direction`. The arguments are those of `pcngd.backward`."""
 
     def __init__(
         self,
@@ -46,17 +31,21 @@ class Step:
         chunk_size: int | None = None,
         weights: Weighting | None = None,
         batch_norm: str = "exact",
+        synchronise: bool = True,
     ) -> None:
         check_options(num_groups, chunk_size, weights, batch_norm)
-        self.num_groups, self.scaler, self.chunk_size, self.weights = num_groups, scaler, chunk_size, weights
-        self.model, self.replicas = unwrapped(model)
+        self.num_groups = num_groups
+        self.chunk_size = chunk_size
+        self.weights = weights
+        self.model = unwrapped(model)
+        self.replicas = replicas_of(model) if synchronise else None
         self.parameters = trainable(self.model)
         self.device = self.parameters[0].device
         if self.device.type == "mps":
             raise ValueError("norms are summed in fp64, which MPS lacks; move the model to the CPU or to CUDA")
         misuse.refuse_opacus(self.model, self.parameters)
         self.approximate = batch_norm == "approximate" and (not chunk_size or has_batch_norm_in_training(self.model))
-        self.scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=self.device))
+        self.scale = None if scaler is None else scaler.scale(torch.ones((), device=self.device))
         self.batches: list[MicroBatch] = []
 
     def add(
@@ -67,109 +56,127 @@ class Step:
         groups: Tensor | None = None,
         unpack: bool = False,
         forward: Callable[..., Any] | None = None,
-    ) -> None:
-        """`forward` is called in place of the model."""
-        labels = labels_of(targets, groups, has_default_loss=loss is None)
-        may_stay_on_device = self.weights is None and not self._cuts(labels)
-        members = membership_of(labels, self.num_groups, may_stay_on_device)
-        if loss is None:
-            misuse.warn_if_multi_hot(targets, may_wait=self.num_groups is None and not labels.is_cpu)
+    ) -> MicroBatch:
+        """Nothing runs yet. `forward` will be called in place of the model."""
+        members = membership_of(labels_of(targets, groups, loss), self.num_groups)
         run = caller(self.model if forward is None else forward, inputs, unpack)
-        work = Work(self.model, run, inputs, targets, self._scaled(loss or default_loss), self.parameters)
-        if members.ignored is not None:
-            work = _leaving_out(work, members.ignored)
-        self.batches.append(MicroBatch(work, members))
+        work = Work(
+            self.model,
+            self.parameters,
+            run,
+            inputs,
+            targets,
+            loss,
+            self.scale,
+            members,
+            groups is None,
+            self.approximate,
+        )
+        if self.chunk_size and self.chunk_size < len(members.ids):
+            self.batches.append(ChunkedBatch(work, self.chunk_size))
+        else:
+            self.batches.append(MicroBatch(work))
+        return self.batches[-1]
 
     def direction(self) -> tuple[Gradient, Tensor]:
         """Σ_l w_l·g_l, and by group number the norm of the group's mean gradient."""
-        with _uncompiled(), self.replicas.no_sync() if self.replicas else nullcontext():
-            gradients, present, sizes, count = self._gathered()
-            numbers = torch.from_numpy(present).to(self.device, non_blocking=True)
+        sizes, holders = self._census()
+        present = holders.nonzero()[0]
+        with no_sync(self.model):
+            gradients = self._joint_gradients(present, split=(holders[present] > 1).nonzero()[0].tolist())
+            numbers = self._on_device(present)
             if self.weights is None:
                 direction, norms = gradients.sweep(self._to_unit_length)
             else:
-                held, dtype = gradients.at_once(), self.parameters[0].dtype
-                norms, chosen = held.norms, weights_from(self.weights, held, numbers, sizes, dtype, self.scale)
-                direction = held.weighted_sum(chosen + 0 * norms)
-        self._close(direction)
-        means = norms / self.scale / sizes.to(self.device, non_blocking=True).clamp(min=1)
-        return direction, means.new_zeros(count).index_copy_(0, numbers, means)
-
-    def preview(self) -> None:
-        """Gives the latest micro-batch its outputs before the step is complete, by a forward pass of its own."""
-        batch = self.batches[-1]
-        with _uncompiled():
-            batch.losses, batch.logits = self._started(batch, may_run_again=True).outputs()
+                direction, norms = self._weighted_sum(self.weights, gradients, numbers, sizes[present])
+        for batch in self.batches:
+            batch.finish()
+        self._warn_of_surprises()
+        mean_norms = self.unscaled(norms) / self._on_device(np.maximum(sizes[present], 1))
+        if len(present) < len(sizes):
+            mean_norms = mean_norms.new_zeros(len(sizes)).index_copy_(0, numbers, mean_norms)
+        return self._as_autograd_gives(direction), mean_norms
 
     def mean_loss(self, batches: Sequence[MicroBatch]) -> Tensor:
-        """Over their examples that are not ignored, or 0 without any."""
-        if len(batches) == 1 and batches[0].members.ignored is None:
-            return batches[0].losses.mean() / self.scale
-        losses = torch.cat([batch.losses for batch in batches])
-        counted = torch.cat([batch.members.sizes() for batch in batches]).sum().clamp(min=1)
-        return upcast(losses).sum() / counted.to(losses.device, non_blocking=True) / self.scale
+        """Over these batches' examples that are not ignored, or 0 without any."""
+        losses = upcast(torch.cat([batch.losses for batch in batches]))
+        counted = sum(batch.counted_examples() for batch in batches)
+        return self.unscaled(losses.sum() / (counted + (counted == 0)))
 
-    def _cuts(self, examples: Tensor) -> bool:
-        return self.chunk_size is not None and self.chunk_size < len(examples)
+    def unscaled(self, value: Any) -> Any:
+        """Without the GradScaler's factor."""
+        if self.scale is None:
+            return value
+        return value / self.scale
 
-    def _scaled(self, loss: Loss) -> Loss:
-        scale = self.scale
-        return loss if self.scaler is None else lambda logits, targets: loss(logits, targets) * scale
-
-    def _to_unit_length(self, norms: Tensor, places: Any) -> Tensor:
-        # An overflow must reach `.grad` as NaN, for a scaler or a user to see, and not as a weight of zero.
-        return unit_length(norms / self.scale) + 0 * norms
-
-    def _started(self, batch: MicroBatch, may_run_again: bool) -> LocalBatch:
-        if batch.local is None and self.chunk_size and self._cuts(batch.members.ids):
-            batch.local = Chunked(batch.work, batch.members.ids.numpy(), self.chunk_size)
-        elif batch.local is None:
-            kind = Replayed if may_run_again else Whole
-            batch.local = kind(batch.work, batch.members.for_engine(self.device), self.approximate)
-        return batch.local
-
-    def _gathered(self) -> tuple[LocalBatch | JointBatch, np.ndarray, Tensor, int]:
-        """The groups' gradients, their numbers and sizes, and how many numbers there are."""
-        if len(self.batches) == 1 and not self.replicas:
-            members = self.batches[0].members
-            return self._started(self.batches[0], may_run_again=False), members.numbers, members.sizes(), members.count
-        count = max(batch.members.count for batch in self.batches)
+    def _census(self) -> np.ndarray:
+        """Two rows by group number, over all processes: its examples, and the micro-batches that hold it."""
+        memberships = [batch.work.members for batch in self.batches]
+        count = self.num_groups or max(int(members.numbers[-1]) + 1 for members in memberships)
         if self.replicas and self.num_groups is None:
             count = self.replicas.highest(count)
-        sizes, holders = self._census(count)
-        numbers, is_split = np.arange(count), np.ones(count, bool)
-        if self.device.type == "cpu" or self.num_groups is None:  # otherwise the host must not wait to find out
-            sizes, holders = sizes.cpu(), holders.cpu()
-            numbers = np.flatnonzero(holders.numpy())
-            sizes, is_split = sizes[numbers], holders.numpy()[numbers] > 1
-            is_split |= bool(self.chunk_size) or self.approximate  # these cannot finish some groups apart from the rest
-        batches = [(self._started(batch, True), numbers.searchsorted(batch.members.numbers)) for batch in self.batches]
-        return JointBatch(batches, is_split, self.parameters, self.replicas, self.approximate), numbers, sizes, count
+        census = np.zeros((2, count), np.int64)
+        for members in memberships:
+            census[0, members.numbers] += members.sizes
+            census[1, members.numbers] += 1
+        if self.replicas:
+            census = self.replicas.all_reduce(self._on_device(census)).cpu().numpy()
+        return census
 
-    def _census(self, count: int) -> tuple[Tensor, ...]:
-        """By group number, over all processes: how many examples it has, and how many micro-batches hold it."""
-        census = torch.zeros(2, count, dtype=torch.long, device=self.device)
+    def _joint_gradients(self, present: np.ndarray, split: list[int]) -> JointGradients:
+        pieces = []
         for batch in self.batches:
-            numbers, sizes = torch.from_numpy(batch.members.numbers), batch.members.sizes()
-            own = torch.stack([sizes, torch.ones_like(sizes)]).to(self.device, non_blocking=True)
-            census.index_add_(1, numbers.to(self.device, non_blocking=True), own)
-        return (self.replicas.all_reduce(census) if self.replicas else census).unbind()
+            pieces += batch.pieces(present.searchsorted(batch.work.members.numbers).tolist())
+        all_reduce = self.replicas.all_reduce if self.replicas else None
+        gradients = JointGradients(
+            pieces, len(present), split, self.parameters, all_reduce, self.approximate, self.model.buffers
+        )
+        if len(self.batches) > 1 and max(map(len, gradients.blocks_of_pieces(split))) > 2:
+            misuse.warn(
+                "the gradients of the groups that these micro-batches share do not fit in memory together, so each "
+                "micro-batch runs several times. The result is exact. For one run, take a larger batch in place of "
+                "accumulating (with chunk_size=, if it does not fit)."
+            )
+        return gradients
 
-    def _close(self, direction: Gradient) -> None:
-        """Takes the micro-batches' outputs, and gives each parameter the kind of gradient that autograd would."""
-        done = [self._started(batch, may_run_again=True) for batch in self.batches]
-        for batch, local in zip(self.batches, done, strict=True):
-            batch.losses, batch.logits = local.outputs()
-            for parameter in local.sparse.intersection(direction):
-                if not direction[parameter].is_sparse:
-                    direction[parameter] = direction[parameter].to_sparse(1)
-        if len(done) > 1 and not self.replicas:
-            reached = set().union(*(local.reached for local in done if isinstance(local, Replayed)))
+    def _to_unit_length(self, norms: Tensor, places: Any) -> Tensor:
+        return _with_overflows(unit_length(self.unscaled(norms)), norms)
+
+    def _weighted_sum(
+        self, weighting: Weighting, gradients: JointGradients, numbers: Tensor, sizes: np.ndarray
+    ) -> tuple[Gradient, Tensor]:
+        groups = gradients.at_once()
+        scale = 1 if self.scale is None else self.scale
+        rows = self._on_device(sizes.nonzero()[0])  # a group of ignored examples alone is not present
+        dtype = self.parameters[0].dtype
+        weights = weights_from(weighting, groups, rows, numbers[rows], self._on_device(sizes)[rows], dtype, scale)
+        return groups.weighted_sum(_with_overflows(weights, groups.norms)), groups.norms
+
+    def _as_autograd_gives(self, direction: Gradient) -> Gradient:
+        """Nothing for a parameter that no loss reaches, and a sparse gradient for a sparse embedding."""
+        if not self.replicas:
+            reached = set().union(*(batch.reached for batch in self.batches))
             for parameter in direction.keys() - reached:
                 del direction[parameter]
-        slowdown = next((local.slowdown for local in done if local.slowdown), None)
+        for batch in self.batches:
+            for parameter in batch.sparse.intersection(direction):
+                if not direction[parameter].is_sparse:
+                    direction[parameter] = direction[parameter].to_sparse(1)
+        return direction
+
+    def _warn_of_surprises(self) -> None:
+        slowdown = next((batch.slowdown for batch in self.batches if batch.slowdown), None)
         if slowdown:
             misuse.warn(slowdown.message(self.model, 'batch_norm="approximate"'))
+        batch = self.batches[0]
+        if batch.loss_watch.has_class_weights and batch.work.groups_are_targets and self.weights is None:
+            misuse.warn(
+                "the loss has class weights, and normalising each class's gradient cancels them. To weight the "
+                "classes, pass weights=lambda groups: class_weights[groups.numbers] / groups.norms"
+            )
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
 
 
 def check_options(num_groups: int | None, chunk_size: int | None, weights: Weighting | None, batch_norm: str) -> None:
@@ -183,19 +190,6 @@ def check_options(num_groups: int | None, chunk_size: int | None, weights: Weigh
         raise ValueError("weights must be a function of the groups, such as lambda groups: groups.norms ** -0.5")
 
 
-def _leaving_out(work: Work, ignored: Tensor) -> Work:
-    """The marks travel with the targets, so that chunks cut them too."""
-
-    def loss(logits: Any, marked: tuple[Any, Tensor]) -> Tensor:
-        targets, marks = marked
-        losses = work.loss(logits, targets)
-        if not isinstance(losses, Tensor) or losses.shape != marks.shape:
-            return losses  # for the engine to refuse
-        return losses.masked_fill(marks.to(losses.device, non_blocking=True), 0)
-
-    return replace(work, targets=(work.targets, ignored), loss=loss)
-
-
-def _uncompiled() -> AbstractContextManager[Any]:
-    # Asking would import the compiler, which takes seconds; without it, nothing is compiled.
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+def _with_overflows(weights: Tensor, norms: Tensor) -> Tensor:
+    """An infinite norm must reach `.grad` as NaN, for a scaler or a user to see, and not as a weight of zero."""
+    return weights + 0 * norms

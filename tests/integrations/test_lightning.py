@@ -120,24 +120,46 @@ class Direct(Classifier):
             self.optimizers().step()
 
 
-@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
-def test_backward_says_that_automatic_optimisation_loses_its_direction():
-    with pytest.warns(UserWarning, match="per_class_loss"):
+def test_backward_is_refused_where_automatic_optimisation_would_lose_its_direction():
+    with pytest.raises(ValueError, match="per_class_loss"):
         fit(Direct(), max_steps=1)
 
 
-@pytest.mark.filterwarnings("error:Lightning's automatic")
+def test_backward_may_train_a_model_that_lightning_does_not_optimise():
+    probe = nn.Linear(4, 3).double()
+
+    class Probed(Classifier):
+        def training_step(self, batch):
+            pcngd.backward(probe, *batch)
+            return super().training_step(batch)
+
+    module = Probed()
+    fit(module, max_steps=1)
+    expected = naive.normalised_sum(naive.group_gradients(probe, *module.seen[0][1]).values())
+    assert naive.relative_error(naive.flat_grad(probe), expected) < 1e-12
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_module_takes_the_same_step():
+    plain, compiled = Classifier(), Classifier()
+    fit(plain, max_steps=1)
+    fit(torch.compile(compiled, backend="eager"), max_steps=1)
+    assert torch.equal(naive.flat(compiled.parameters()), naive.flat(plain.parameters()))
+
+
 def test_backward_works_under_manual_optimisation():
     module = Direct()
     module.automatic_optimization = False
     assert error_of(module) < 1e-12
 
 
-def test_a_hook_that_would_act_twice_gets_a_warning():
-    module = Classifier()
-    module.head.weight.register_hook(torch.triu)
-    with pytest.warns(UserWarning, match="again on their sum"):
-        fit(module, max_steps=1, precision="32-true")
+def test_a_hook_on_a_parameter_acts_once():
+    module, twin = Classifier().double(), Classifier().double()
+    for model in (module, twin):
+        model.head.weight.register_hook(lambda grad: 3 * grad)
+    fit(module, max_steps=2, accumulate_grad_batches=2)
+    loop(twin, twin, by_step(module.seen))
+    assert naive.relative_error(naive.flat(module.parameters()), naive.flat(twin.parameters())) < 1e-12
 
 
 class Twice(Classifier):

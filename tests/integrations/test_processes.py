@@ -7,7 +7,7 @@ import sys
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/tests"]
 import naive, torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from pcngd.library import joint
+from pcngd.gradients import joint
 from tiny_lightning import Classifier, by_step, fit
 from tiny_models import bert, loop, trainer, transformers_loop
 from torch import distributed

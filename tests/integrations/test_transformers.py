@@ -16,7 +16,6 @@ from pcngd.integrations.transformers import PerClassTrainer
 pytestmark = pytest.mark.filterwarnings(
     "ignore:PerClassTrainer leaves out",
     "ignore:`gradient_checkpointing` is",
-    "error:the model's own loss",
     "error:the gradients of",
 )
 
@@ -64,10 +63,10 @@ def test_only_the_default_clipping_is_left_out_and_the_users_arguments_keep_it(t
     with pytest.warns(UserWarning, match="default clipping"):
         PerClassTrainer(bert(), args)
     assert args.max_grad_norm == 1
-    made = trainer(tmp_path, bert(), max_steps=1, max_grad_norm=0.25)
+    made = trainer(tmp_path, bert(), extra={"weights": lambda groups: 9 / groups.norms}, max_steps=1, max_grad_norm=1.0)
     made.train()
     moved = naive.flat(made.model.parameters()) - naive.flat(bert().parameters())
-    assert float(moved.norm()) == pytest.approx(0.25 * RATE, rel=1e-4)
+    assert made.args.max_grad_norm == 1 and float(moved.norm()) == pytest.approx(RATE, rel=1e-4)
 
 
 def test_oversampling_gives_equal_shares_and_never_draws_an_ignored_label(tmp_path):
@@ -144,14 +143,18 @@ def test_a_loss_of_the_whole_batch_is_refused_until_one_for_each_example_is_give
     assert error_of(made, loss=smoothed) < 1e-10
 
 
-def test_a_model_with_another_loss_inside_gets_a_warning(tmp_path):
+def test_a_model_with_another_loss_inside_is_refused_until_a_loss_is_given(tmp_path):
     def reweigh(model, args, kwargs, output):
-        output["loss"] = F.cross_entropy(output.logits, kwargs["labels"], torch.tensor([1.0, 5, 9]).double())
+        if "labels" in kwargs:
+            output["loss"] = F.cross_entropy(output.logits, kwargs["labels"], torch.tensor([1.0, 5, 9]).double())
 
     model = bert()
     model.register_forward_hook(reweigh, with_kwargs=True)
-    with pytest.warns(UserWarning, match="the model's own loss"):
+    with pytest.raises(ValueError, match="the model's own loss") as refusal:
         trainer(tmp_path, model, max_steps=1).train()
+    assert torch.equal(naive.flat(model.parameters()), naive.flat(bert().parameters()))
+    loss = eval(str(refusal.value).rpartition("loss=")[2], {"torch": torch})
+    assert error_of(trainer(tmp_path, model, extra={"loss": loss}, max_steps=1)) < 1e-10
 
 
 @pytest.mark.parametrize(
@@ -170,3 +173,52 @@ def test_what_cannot_be_normalised_is_refused_before_any_step(tmp_path, change, 
     with pytest.raises(ValueError, match=message):
         trainer(tmp_path, model, **change).train()
     assert torch.equal(naive.flat(model.parameters()), naive.flat(bert().parameters()))
+
+
+class Columns:
+    """As much of a `datasets.Dataset` as the trainer uses: five grades, which a transform may turn into two classes."""
+
+    column_names = ("input_ids", "label")
+    grades = [0] * 20 + [1, 2, 3] * 6 + [4] * 2
+
+    def __init__(self, transform=None):
+        self.transform = transform or int
+        self.format = {"type": "custom" if transform else None}
+
+    def __len__(self):
+        return len(self.grades)
+
+    def __getitem__(self, row):
+        return {"input_ids": [1, 2], "label": self.transform(self.grades[row])}
+
+    def with_format(self, kind):
+        return {"label": self.grades}
+
+
+def binary_collator(examples):
+    return padded([example | {"label": int(example["label"] == 4)} for example in examples])
+
+
+@pytest.mark.parametrize(
+    ("dataset", "collator", "shares"),
+    [
+        (Columns(), None, [2] * 5),
+        (Columns(lambda grade: int(grade == 4)), None, [5, 5]),
+        (Columns(), binary_collator, [5, 5]),
+        ([{"input_ids": [1], "label": row % 2, "labels": int(row > 37)} for row in range(40)], None, [5, 5]),
+    ],
+    ids=["stored", "a transform", "a collator", "two columns"],
+)
+def test_batches_are_drawn_by_the_labels_that_training_sees(tmp_path, dataset, collator, shares):
+    extra = {"oversample": True, "data_collator": collator}
+    loader = trainer(tmp_path, bert(), dataset, extra=extra, per_device_train_batch_size=10).get_train_dataloader()
+    assert all(batch["labels"].bincount().tolist() == shares for batch in loader)
+
+
+def test_a_step_that_grows_to_hold_every_class_keeps_its_forward_passes_small(tmp_path):
+    made = trainer(tmp_path, bert(num_labels=11), texts([*range(11)] * 2), per_device_train_batch_size=4, max_steps=2)
+    sizes = []
+    made.model.classifier.register_forward_pre_hook(lambda layer, given: sizes.append(len(given[0])))
+    with pytest.warns(UserWarning, match="steps hold up to 11"):
+        assert error_of(made) < 1e-10
+    assert sizes == [4, 4, 3] * 2 + [11] * 2  # the last two are the plain loop's

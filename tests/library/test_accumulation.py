@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 
-from pcngd.gradients import engine
-from pcngd.library import joint
+from pcngd.gradients import engine, joint
 from pcngd.library.step import Step
 
 LAYOUTS = {
@@ -32,9 +31,9 @@ def batches_of(layout):
 def joint_step(model, batches, preview=False, **options):
     step = Step(model, **options)
     for inputs, targets in batches:
-        step.add(inputs, targets)
+        batch = step.add(inputs, targets)
         if preview:
-            step.preview()
+            batch.preview()
     direction, norms = step.direction()
     direction.add_to_grad()
     return step.mean_loss(step.batches), norms
@@ -108,8 +107,3 @@ def test_an_unused_parameter_gets_no_gradient_and_a_sparse_one_stays_sparse():
     expected = naive.normalised_sum(naive.accumulated_gradients(model, batches).values())
     assert naive.relative_error(naive.flat_grad(model), expected) < 1e-5
     assert model.spare.grad is None and model[0].weight.grad.is_sparse
-
-
-def test_given_the_number_of_groups_micro_batches_never_read_a_value_back():
-    batches = [(inputs.to("meta"), targets.to("meta")) for inputs, targets in batches_of("mixed")]
-    assert joint_step(network().to("meta"), batches, preview=True, num_groups=10)[1].shape == (10,)

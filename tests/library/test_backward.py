@@ -17,8 +17,6 @@ from torch.utils.checkpoint import checkpoint
 
 import pcngd
 
-pytestmark = pytest.mark.filterwarnings("ignore:.grad still holds")
-
 
 def small():
     model = nn.Sequential(nn.Linear(zoo.WIDTH, 8), nn.Tanh(), nn.Linear(8, zoo.CLASSES))
@@ -33,7 +31,7 @@ def expected_direction(model, inputs, targets=TARGETS, **options):
 def test_backward_adds_to_grad_and_reports_loss_logits_and_norms(chunk_size):
     model, inputs = small()
     for _ in range(2):
-        result = pcngd.backward(model, inputs, TARGETS, num_groups=6, chunk_size=chunk_size)
+        result = pcngd.backward(model, inputs, TARGETS, num_groups=6, chunk_size=chunk_size, accumulate=True)
     gradients = naive.group_gradients(model, inputs, TARGETS)
     assert naive.relative_error(naive.flat_grad(model), 2 * expected_direction(model, inputs)) < 1e-12
     torch.testing.assert_close(result.logits, model(inputs))
@@ -135,7 +133,7 @@ def test_chunks_take_a_model_with_dropout(name):
 def test_a_sparse_embedding_keeps_a_sparse_grad(run, chunk_size):
     model, inputs = zoo.Custom(run, table=nn.Embedding(50, zoo.WIDTH, sparse=True)).double(), zoo.tokens(len(TARGETS))
     for _ in range(2):
-        pcngd.backward(model, inputs, TARGETS, chunk_size=chunk_size)
+        pcngd.backward(model, inputs, TARGETS, chunk_size=chunk_size, accumulate=True)
     assert model.table.weight.grad.is_sparse and model.table.weight.grad.coalesce().indices().max() < zoo.TOKENS
     assert naive.relative_error(naive.flat_grad(model), 2 * expected_direction(model, inputs)) < 1e-12
     torch.optim.SparseAdam([model.table.weight]).step()
@@ -167,7 +165,7 @@ def test_a_large_shared_computation_gets_the_warning_too():
 @pytest.mark.parametrize("chunk_size", [None, 5])
 @pytest.mark.parametrize("fits", [True, False])
 def test_weights_see_the_present_groups_in_rising_order(chunk_size, fits, monkeypatch):
-    monkeypatch.setattr("pcngd.gradients.batch.MAX_NUMBERS", 2**27 * fits)
+    monkeypatch.setattr("pcngd.gradients.joint.MAX_NUMBERS", 2**28 * fits)
     (model, inputs), seen = small(), []
     rows = torch.stack(list(naive.group_gradients(model, inputs, TARGETS).values()))
 
@@ -315,7 +313,7 @@ def test_nothing_is_left_on_the_model_or_keeps_it_alive_even_after_an_error():
     before = pickle.dumps([sorted(vars(module)) for module in model.modules()]), pickle.dumps(deepcopy(model[1]))
     pcngd.backward(model, inputs, TARGETS)
     with pytest.raises(RuntimeError):
-        pcngd.backward(model, inputs[:, :2], TARGETS)
+        pcngd.backward(model, inputs[:, :2], TARGETS, accumulate=True)
     assert (
         pickle.dumps([sorted(vars(module)) for module in model.modules()]),
         pickle.dumps(deepcopy(model[1])),
@@ -337,9 +335,13 @@ def test_batch_norm_statistics_move_once_and_unused_parameters_get_no_grad():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_compiled_model_gives_the_same_step():
+@pytest.mark.parametrize("compiled", ["model", "caller"])
+def test_torch_compile_leaves_the_step_as_it_is(compiled):
     model, inputs = small()
-    pcngd.backward(torch.compile(model), inputs, TARGETS)
+    if compiled == "model":
+        pcngd.backward(torch.compile(model, backend="eager"), inputs, TARGETS)
+    else:
+        torch.compile(lambda: pcngd.backward(model, inputs, TARGETS).loss, backend="eager")()
     assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs)) < 1e-12
 
 
@@ -354,6 +356,7 @@ def test_a_compiled_model_gives_the_same_step():
         ({"groups": TARGETS * 10**12}, "renumber"),
         ({"inputs": zoo.dense()(zoo.vectors(len(TARGETS)))}, "outside the model"),
         ({"loss": lambda logits, y: nn.Linear(4, 1)(logits)[:, 0], "chunk_size": 1}, "outside the model"),
+        ({"targets": torch.rand(len(TARGETS)), "groups": TARGETS}, "one integer class for each example"),
         ({"batch_norm": "fast"}, "'exact' or 'approximate'"),
         ({"weights": torch.ones(3)}, "a function of the groups"),
         ({"weights": lambda groups: torch.ones(4)}, "each of the 3 groups"),
@@ -384,3 +387,46 @@ def test_chunks_are_freed_without_the_garbage_collector():
         assert seen() is None
     finally:
         gc.enable()
+
+
+class ManyOutputs(nn.Module):
+    """In chunks of two, the recurrent state has the shape (2, 2, 2). Only other sizes show where the examples lie."""
+
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.LSTM(3, 2, num_layers=2, batch_first=True)
+        self.head = nn.Linear(2, zoo.CLASSES)
+
+    def forward(self, sequences):
+        features, state = self.rnn(sequences)
+        logits = self.head(features[:, -1])
+        return {
+            "logits": logits,
+            "state": state,
+            "norm": self.head.weight.norm(),
+            "rows": list(logits),
+            "sum": logits.sum(),
+        }
+
+
+@pytest.mark.parametrize("targets", [TARGETS, torch.arange(4) % 2])
+def test_chunks_join_each_output_along_the_examples(targets):
+    model, inputs = in_fp64(ManyOutputs(), torch.randn(len(targets), 4, 3))
+    loss = lambda output, y: F.cross_entropy(output["logits"], y, reduction="none")  # noqa: E731
+    result = pcngd.backward(model, inputs, targets, loss, chunk_size=2)
+    assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs, targets, loss=loss)) < 1e-12
+    torch.testing.assert_close(result.logits, model(inputs) | {"sum": None})
+
+
+@pytest.mark.parametrize("chunk_size", [1, 2])
+@pytest.mark.parametrize(
+    "join", [lambda x: x[0] * x[1] + x[2], lambda x: torch.stack(x).mean(1)], ids=["three inputs", "three examples"]
+)
+def test_chunks_cut_a_square_list_as_the_model_reads_it(join, chunk_size):
+    class Joining(nn.Linear):
+        def forward(self, parts):
+            return super().forward(join(parts))
+
+    model, inputs, targets = Joining(3, 2), list(torch.randn(3, 3, 3)), torch.tensor([1, 0, 1])
+    pcngd.backward(model, inputs, targets, chunk_size=chunk_size)
+    assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs, targets)) < 1e-5

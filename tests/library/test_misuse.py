@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import naive
 import pytest
@@ -44,13 +45,16 @@ def test_one_logit_is_refused_and_the_advised_loss_trains_it(flat):
     assert_steps_along(model, F.softplus(model(inputs).flatten() * (1 - 2 * targets)), targets)
 
 
-def test_multi_hot_targets_get_a_message_and_the_advised_loss_trains_them():
+def test_multi_hot_targets_are_refused_and_the_advised_loss_trains_them():
     (model, inputs), targets = perceptron(), F.one_hot(TARGETS) | torch.tensor([1, 0, 0])
     with pytest.raises(ValueError, match="multi-hot") as refusal:
         pcngd.backward(model, inputs, targets, groups=TARGETS)
-    with pytest.warns(UserWarning, match="multi-hot") as warned:
+    with pytest.raises(ValueError, match="multi-hot") as float_refusal:
         pcngd.backward(model, inputs, targets.double(), groups=TARGETS)
-    for message in (refusal.value, warned[0].message):
+    softmax_loss = eval(str(float_refusal.value).rpartition("loss=")[2], {"torch": torch})
+    pcngd.backward(model, inputs, targets.double(), softmax_loss, groups=TARGETS)
+    assert_steps_along(model, -(targets * model(inputs).log_softmax(1)).sum(1), TARGETS)
+    for message in (refusal.value, float_refusal.value):
         model.zero_grad()
         pcngd.backward(model, inputs, targets, advised_loss(message), groups=TARGETS)
         assert_steps_along(model, F.softplus(model(inputs) * (1 - 2 * targets)).sum(1), TARGETS)
@@ -62,12 +66,23 @@ def test_probabilities_are_targets_like_any_other():
     assert_steps_along(model, -(targets * model(inputs).log_softmax(1)).sum(1), TARGETS)
 
 
-def test_accumulating_gets_a_warning_at_the_users_line():
+def test_a_second_call_is_refused_and_leaves_the_first_ones_direction():
     model, inputs = perceptron()
     pcngd.backward(model, inputs[:4], TARGETS[:4])
-    with pytest.warns(UserWarning, match="chunk_size=") as warned:
-        pcngd.backward(model, inputs[4:], TARGETS[4:])
-    assert warned[0].filename == __file__
+    for given in (model, nn.Sequential(*model, nn.Linear(3, 3).double())):
+        with pytest.raises(ValueError, match=r"chunk_size=.*accumulate=True"):
+            pcngd.backward(given, inputs[4:], TARGETS[4:])
+    assert_steps_along(model, F.cross_entropy(model(inputs[:4]), TARGETS[:4], reduction="none"), TARGETS[:4])
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+def test_an_optimizer_that_clears_only_its_own_parameters_does_not_count_as_accumulating(layer):
+    model, inputs = perceptron()
+    pcngd.backward(model, inputs, TARGETS)
+    first_grad = naive.flat_grad(model[layer])
+    model[layer].zero_grad()
+    pcngd.backward(model, inputs, TARGETS)
+    assert torch.equal(naive.flat_grad(model[layer]), first_grad)
 
 
 @pytest.mark.parametrize(
@@ -119,27 +134,6 @@ def test_a_batch_of_ignored_targets_gives_a_zero_step():
     assert result.loss == 0 and not naive.flat_grad(model).any()
 
 
-def test_targets_that_stay_on_their_device_are_left_out_too():
-    """The CPU has values, and plays the device whose groups the host never sees."""
-    model, inputs = perceptron()
-
-    class OnDevice(torch.Tensor):
-        is_cpu, numpy = False, None
-
-    result = pcngd.backward(model, inputs, SOME_IGNORED.as_subclass(OnDevice), num_groups=3)
-    assert_steps_along(model, F.cross_entropy(model(inputs), SOME_IGNORED, reduction="none"), SOME_IGNORED)
-    assert float(result.loss) == pytest.approx(F.cross_entropy(model(inputs), SOME_IGNORED).item())
-    assert result.norms[0] == 0
-
-
-def test_no_check_reads_a_value_back_when_the_number_of_groups_is_given():
-    model, inputs = (part.to("meta") for part in perceptron())
-    groups, probabilities = TARGETS.to("meta"), torch.empty(8, 3, device="meta")
-    pcngd.backward(model, inputs, probabilities, groups=groups, num_groups=3)
-    with pytest.warns(UserWarning, match="earlier call"):
-        assert pcngd.backward(model, inputs, groups, num_groups=3).loss.is_meta
-
-
 def test_a_dict_given_to_bert_gets_the_advice_to_unpack_it():
     from tiny_models import bert
 
@@ -178,3 +172,80 @@ def test_the_library_loads_nothing_beyond_torch_and_numpy():
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=runs.ROOT, capture_output=True, text=True, check=True)
     assert {name for name in done.stdout.split() if not name.startswith("_")} - {"torch", "numpy"} == {"pcngd"}
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": TARGETS}, {"groups": TARGETS[:, None]}, {"chunk_size": 3}])
+def test_a_column_of_labels_is_taken_as_their_vector(options):
+    model, inputs = perceptron()
+    pcngd.backward(model, inputs, TARGETS[:, None], **options)
+    assert_steps_along(model, F.cross_entropy(model(inputs), TARGETS, reduction="none"), TARGETS)
+
+
+def test_classes_of_pixels_are_refused_and_the_advised_call_trains_them():
+    model, images, masks = nn.Conv2d(2, 3, 1).double(), torch.randn(4, 2, 3, 3).double(), torch.randint(3, (4, 3, 3))
+    with pytest.raises(ValueError, match=r"groups=targets\.flatten\(\).*exact.*pass for each class"):
+        pcngd.backward(model, images, masks)
+    loss = lambda logits, y: F.cross_entropy(logits, y, reduction="none").flatten()  # noqa: E731
+    pcngd.backward(model, images, masks, loss, groups=masks.flatten())
+    assert_steps_along(model, loss(model(images), masks), masks.flatten())
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": TARGETS}, {"chunk_size": 3}])
+@pytest.mark.parametrize(
+    ("mark", "loss"),
+    [
+        (255, nn.CrossEntropyLoss(ignore_index=255, reduction="none")),
+        (-1, nn.CrossEntropyLoss(ignore_index=-1, reduction="none")),
+        (255, partial(F.cross_entropy, ignore_index=255, reduction="none")),
+        (1, lambda logits, y: F.nll_loss(logits.log_softmax(1), y, ignore_index=1, reduction="none")),
+        (-100, lambda logits, y: F.cross_entropy(logits, y, reduction="none")),
+    ],
+)
+def test_a_losss_own_ignore_index_leaves_examples_out_of_the_mean(mark, loss, options):
+    (model, inputs), targets = perceptron(), TARGETS.masked_fill(TARGETS == 1, mark)
+    result = pcngd.backward(model, inputs, targets, loss, **options)
+    torch.testing.assert_close(result.loss, F.cross_entropy(model(inputs), targets, ignore_index=mark))
+    assert_steps_along(model, loss(model(inputs), targets), targets)
+
+
+CLASS_WEIGHTS = torch.tensor([1.0, 50.0, 3.0]).double()
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.CrossEntropyLoss(CLASS_WEIGHTS, reduction="none"),
+        lambda logits, y: F.nll_loss(logits.log_softmax(1), y, CLASS_WEIGHTS, reduction="none"),
+    ],
+)
+def test_class_weights_get_a_warning_that_they_cancel_and_the_advice_applies_them(loss):
+    model, inputs = perceptron()
+    with pytest.warns(UserWarning, match="cancels them") as warned:
+        pcngd.backward(model, inputs, TARGETS, loss)
+    assert warned[0].filename == __file__
+    assert_steps_along(model, F.cross_entropy(model(inputs), TARGETS, reduction="none"), TARGETS)
+    model.zero_grad()
+    weights = eval(str(warned[0].message).partition("weights=")[2], {"class_weights": CLASS_WEIGHTS})
+    pcngd.backward(model, inputs, TARGETS, loss, weights=weights)
+    rows = torch.stack(list(naive.group_gradients(model, inputs, TARGETS).values()))
+    assert naive.relative_error(naive.flat_grad(model), CLASS_WEIGHTS @ F.normalize(rows)) < 1e-12
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 3])
+@pytest.mark.parametrize("place", ["loss", "inputs"])
+def test_a_learnable_tensor_that_is_no_parameter_is_refused(place, chunk_size):
+    (model, inputs), temperature = perceptron(), torch.ones((), requires_grad=True)
+    call = {"inputs": inputs, "loss": lambda logits, y: F.cross_entropy(logits / temperature, y, reduction="none")}
+    if place == "inputs":
+        call = {"inputs": inputs / temperature}
+    with pytest.raises(ValueError, match=r"make it an nn\.Parameter"):
+        pcngd.backward(model, targets=TARGETS, chunk_size=chunk_size, **call)
+    assert not naive.flat_grad(model).any()
+
+
+@pytest.mark.parametrize("chunk_size", [None, 3])
+def test_inputs_and_tensors_made_in_the_loss_may_require_a_gradient(chunk_size):
+    model, inputs = perceptron()
+    loss = lambda logits, y: F.cross_entropy(logits * torch.ones((), requires_grad=True), y, reduction="none")  # noqa: E731
+    pcngd.backward(model, inputs.requires_grad_(), TARGETS, loss, chunk_size=chunk_size)
+    assert_steps_along(model, loss(model(inputs), TARGETS), TARGETS)

@@ -7,7 +7,7 @@ import sys, warnings
 sys.path[:0] = [sys.argv[1], sys.argv[1] + "/tests"]
 import naive, pcngd, pytest, torch
 from awkward_models import CLASSES, around, vectors
-from pcngd.library import joint
+from pcngd.gradients import joint
 from torch.nn.parallel import DistributedDataParallel
 
 warnings.simplefilter("error", UserWarning)
@@ -39,11 +39,14 @@ for joint.MAX_NUMBERS in (2**28, 1):
 rest = naive.group_gradients(model, inputs[4:], targets[4:])
 check(naive.normalised_sum(rest.values()), wrapped, targets.masked_fill(torch.arange(9) < 4, -100))
 
-with pytest.warns(UserWarning, match="nothing is synchronised"):
-    check(naive.normalised_sum(naive.group_gradients(model, inputs[mine], targets[mine]).values()), model)
+with pytest.raises(ValueError, match="pass the wrapper itself.*synchronise=False"):
+    check(None, model)
+local_direction = naive.normalised_sum(naive.group_gradients(model, inputs[mine], targets[mine]).values())
+for given in (model, wrapped, torch.nn.Sequential(wrapped)):
+    check(local_direction, given, synchronise=False)
 with pytest.raises(ValueError, match="wrap the whole model"):
     check(None, torch.nn.Sequential(wrapped, torch.nn.Linear(CLASSES, CLASSES)))
-with pytest.warns(UserWarning, match="num_replicas= and rank="):
+with pytest.raises(ValueError, match="num_replicas= and rank=.*num_replicas=1"):
     list(pcngd.ClassBatchSampler(targets, 9))
 assert len(list(pcngd.ClassBatchSampler(targets, 9, num_replicas=1))) == 1
 

@@ -100,3 +100,11 @@ def test_a_missing_label_is_no_class(labels):
 def test_bad_arguments_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         pcngd.ClassBatchSampler(**{"labels": LABELS, "batch_size": 20} | change)
+
+
+@pytest.mark.parametrize(("oversample", "size", "grown", "enough"), [(False, 4, 5, 20), (True, 2, 3, 3)])
+def test_a_batch_that_grows_to_hold_every_class_says_so(oversample, size, grown, enough, recwarn):
+    with pytest.warns(UserWarning, match=f"up to {grown},.*Steps of {enough} or more"):
+        assert max(map(len, pcngd.ClassBatchSampler(LABELS, size, oversample))) == grown
+    assert max(map(len, pcngd.ClassBatchSampler(LABELS, enough, oversample))) == enough
+    assert not recwarn
