@@ -14,7 +14,7 @@ import torch
 # Independent streams of one seed.
 DROPOUT, AUGMENTATION, MIXUP, NEW_HEAD = range(1, 5)
 SELECTION, DEVICES, UPLINK, DOWNLINK, NOISE, STATE_UP, STATE_DOWN = range(11, 18)  # on clients
-DOMAIN_DRAWS, OBJECTIVE = 11, 12  # under a domain rule, which has no clients
+DOMAIN_DRAWS, OBJECTIVE = range(11, 13)  # under a domain rule, which has no clients
 
 
 def clock_seed() -> int:
@@ -36,13 +36,14 @@ def seed_everything(seed: int) -> None:
 @contextmanager
 def kept_as_they_are() -> Iterator[None]:
     """The caller's random numbers go on afterwards as if nothing had been seeded or drawn."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()  # noqa: NPY002
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 def derived_seed(*key: int) -> int:

@@ -37,7 +37,10 @@ class DomainTrainer(Trainer[DomainBatch]):
         self.takes_whole_set: bool = job.family.whole_set
         self.objective: Objective = deepcopy(job.algorithms["algorithm"])
         self.algorithms["algorithm"] = self.objective
-        self._check()
+        self._check_features()
+        self._check_batches()
+        if len(self.grouped.counts) == 1 and self.objective.with_one_domain:
+            notice(f"with one training domain, {self.objective.name} {self.objective.with_one_domain}.")
         sampler = whole_set if self.takes_whole_set else Sampler("equal_shares", _equal_shares)
         self.batches = Batches(self.grouped, sampler, self.options.BS, self.seed)
         self.steps_per_epoch = self.batches.steps
@@ -77,9 +80,10 @@ class DomainTrainer(Trainer[DomainBatch]):
 
     def _start_objective(self) -> list[Tensor]:
         """Returns the parameters of its own modules."""
-        machine, head = self.machine, self.anatomy.last_linear
+        machine = self.machine
+        head = self.anatomy.last_linear
         self.objective.run = DomainRun(
-            logits=lambda inputs: self._of_all_processes(self.model(self._own_share(inputs)), len(inputs)),
+            logits=self._logits,
             logits_and_features=self._logits_and_features,
             loss=self.method.loss,
             counts=torch.tensor(self.grouped.counts, dtype=machine.dtype).to(machine.device),
@@ -94,39 +98,48 @@ class DomainTrainer(Trainer[DomainBatch]):
         modules = nn.ModuleList(value for value in vars(self.objective).values() if isinstance(value, nn.Module))
         return list(modules.to(machine.device, machine.dtype).parameters())
 
+    def _logits(self, inputs: Tensor) -> Tensor:
+        rows = share_of(len(inputs), self.machine.rank, self.machine.processes)
+        return self._of_all_processes(self.model(inputs[rows.start : rows.stop]), len(inputs))
+
     def _logits_and_features(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        head, own = self.anatomy.last_linear, self._own_share(inputs)
+        head = self.anatomy.last_linear
         assert head is not None
         received: list[Any] = []
         with head.register_forward_pre_hook(lambda _, arguments: received.append(arguments[0])):
-            logits = self.model(own)
-        features = received[-1].reshape(len(own), -1, head.in_features).mean(1)
-        return self._of_all_processes(logits, len(inputs)), self._of_all_processes(features, len(inputs))
+            logits = self._logits(inputs)
+        examples_here = len(share_of(len(inputs), self.machine.rank, self.machine.processes))
+        features = received[-1].reshape(examples_here, -1, head.in_features).mean(1)
+        return logits, self._of_all_processes(features, len(inputs))
 
-    def _own_share(self, inputs: Tensor) -> Tensor:
-        rows = share_of(len(inputs), self.machine.rank, self.machine.processes)
-        return inputs[rows.start : rows.stop]
-
-    def _of_all_processes(self, own: Tensor, count: int) -> Tensor:
-        """The gradient flows back into this process's rows alone."""
-        own = upcast(own)
+    def _of_all_processes(self, outputs_here: Tensor, count: int) -> Tensor:
+        """The outputs for all `count` examples. The gradient flows back into this process's rows alone."""
+        outputs_here = upcast(outputs_here)
         if self.machine.processes == 1:
-            return own
-        rows, whole = share_of(count, self.machine.rank, self.machine.processes), own.new_zeros(count, own.shape[1])
-        whole[rows.start : rows.stop] = own.detach()
-        self.machine.all_reduce(whole)
-        return torch.cat([whole[: rows.start], own, whole[rows.stop :]])
+            return outputs_here
+        rows = share_of(count, self.machine.rank, self.machine.processes)
+        outputs = outputs_here.new_zeros(count, outputs_here.shape[1])
+        outputs[rows.start : rows.stop] = outputs_here.detach()
+        self.machine.all_reduce(outputs)
+        return torch.cat([outputs[: rows.start], outputs_here, outputs[rows.stop :]])
 
-    def _check(self) -> None:
-        objective, domains, head = self.objective, len(self.grouped.counts), self.anatomy.last_linear
-        before_head = set(self.parameters) - set(head.parameters() if head else ())
-        if objective.adapts_features and (head is None or (not before_head and domains > 1)):
-            is_frozen = self.splits["train"].examples.are_features
-            fix = "add --head-width 256" if is_frozen else "use a network with a hidden layer, as MLP:256"
-            raise BadInput(
-                f"{objective.name} adapts the inputs of a last linear layer, and {self.network_name} trains none; "
-                f"{fix}."
-            )
+    def _check_features(self) -> None:
+        if not self.objective.adapts_features:
+            return
+        head = self.anatomy.last_linear
+        if head is not None:
+            trains_features = bool(set(self.parameters) - set(head.parameters()))
+            if trains_features or len(self.grouped.counts) == 1:
+                return
+        is_frozen = self.splits["train"].examples.are_features
+        fix = "add --head-width 256" if is_frozen else "use a network with a hidden layer, as MLP:256"
+        raise BadInput(
+            f"{self.objective.name} adapts the inputs of a last linear layer, and {self.network_name} trains none; "
+            f"{fix}."
+        )
+
+    def _check_batches(self) -> None:
+        objective = self.objective
         if self.takes_whole_set:
             for name, count in zip(domain_names(self.data, "train"), self.grouped.counts, strict=True):
                 if count < objective.fewest_in_whole_set:
@@ -134,14 +147,14 @@ class DomainTrainer(Trainer[DomainBatch]):
                         f"domain {name!r} has {count} to train on, and {objective.name} needs "
                         f"{objective.fewest_in_whole_set} examples from each; leave it out of --train-domains."
                     )
-        else:
-            size, fewest = self.options.BS, max(objective.fewest_examples, ceil(self.machine.processes / domains))
-            if size // domains < fewest:
-                raise BadInput(
-                    f"BS={size} is over all {domains} training domains, and {objective.name} needs {fewest} "
-                    f"from each; use BS={fewest * domains} or more."
-                )
-            if size % domains:
-                notice(f"each of {domains} domains gives {size // domains}, so a batch holds {size - size % domains}.")
-        if domains == 1 and objective.with_one_domain:
-            notice(f"with one training domain, {objective.name} {objective.with_one_domain}.")
+            return
+        domains = len(self.grouped.counts)
+        share, unused = divmod(self.options.BS, domains)
+        fewest = max(objective.fewest_examples, ceil(self.machine.processes / domains))
+        if share < fewest:
+            raise BadInput(
+                f"BS={self.options.BS} is over all {domains} training domains, and {objective.name} needs {fewest} "
+                f"from each; use BS={fewest * domains} or more."
+            )
+        if unused:
+            notice(f"each of {domains} domains gives {share}, so a batch holds {share * domains}.")

@@ -16,12 +16,16 @@ class Regrouped(Split):
 
     def __init__(self, split: Split, groups: np.ndarray) -> None:
         order = np.argsort(groups, kind="stable")
-        self.split, self.order = split, torch.from_numpy(order).to(split.targets.device)
-        self.examples, self.targets = split.examples.pick(order), split.targets[self.order]
+        self.split = split
+        self.order = torch.from_numpy(order).to(split.targets.device)
+        self.examples = split.examples.pick(order)
+        self.targets = split.targets[self.order]
         self.counts = np.bincount(groups).tolist()
 
     def take(self, rows: Tensor | range) -> tuple[Tensor, Tensor]:
-        return self.split.take(self.order[rows.start : rows.stop] if isinstance(rows, range) else self.order[rows])
+        if isinstance(rows, range):
+            return self.split.take(self.order[rows.start : rows.stop])
+        return self.split.take(self.order[rows])
 
 
 def domain_names(data: Data, split: str) -> list[str]:
@@ -37,7 +41,8 @@ def training_domains(data: Data) -> np.ndarray:
 
 def training_groups(data: Data, by_class_too: bool) -> tuple[np.ndarray, list[str]]:
     """Each training example's group, and their names. The largest comes first; empty ones are left out."""
-    groups, names = training_domains(data), domain_names(data, "train")
+    groups = training_domains(data)
+    names = domain_names(data, "train")
     if by_class_too:
         groups = data.splits["train"].labels * len(names) + groups
         names = [f"{label} in {domain}" for label in data.names for domain in names]
@@ -47,15 +52,18 @@ def training_groups(data: Data, by_class_too: bool) -> tuple[np.ndarray, list[st
 
 
 def domain_config(data: Data) -> dict[str, Any]:
-    names = {f"{split}_domain_names": domain_names(data, split) for split in ("train", "test")}
-    return names | {"train_domain_counts": np.bincount(training_domains(data)).tolist()}
+    return {
+        "train_domain_names": domain_names(data, "train"),
+        "test_domain_names": domain_names(data, "test"),
+        "train_domain_counts": np.bincount(training_domains(data)).tolist(),
+    }
 
 
 def domain_accuracies(data: Data, correct: dict[str, Tensor]) -> dict[str, Tensor]:
     """NaN for a domain that has no example in a split."""
-    return {
-        f"{split}/domain_accuracy": torch.stack(
-            [correct[split][torch.from_numpy(groups_of(data.splits[split]) == n)].double().mean() for n in numbers]
-        )
-        for split, numbers in data.domains.items()
-    }
+    accuracies = {}
+    for split, listed in data.domains.items():
+        domains = torch.from_numpy(groups_of(data.splits[split]))
+        by_domain = [correct[split][domains == domain].double().mean() for domain in listed]
+        accuracies[f"{split}/domain_accuracy"] = torch.stack(by_domain)
+    return accuracies

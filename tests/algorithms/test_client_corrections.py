@@ -46,10 +46,10 @@ def test_on_clients_with_different_quadratics_scaffold_reaches_the_optimum_and_f
     options = {"Architecture": "Linear", "clients": 3, "partition": "shards:1", "local_rule": "GD", "local_steps": 5}
     errors = {}
     for name in ("FedAvg", "SCAFFOLD"):
-        made = bricks(data, algorithm=name, LR=0.02, compress=codec, **options)
+        made = bricks(data, algorithm=name, LR=0.08, compress=codec, **options)
         workers = made._trainer.workers
         workers.loss = lambda logits, targets: (logits - torch.eye(3)[targets]).square().sum(1) / 2
-        for _ in range(900):
+        for _ in range(220):
             one_round(made)
         inputs, targets = examples(made, range(63))
         design = torch.cat([inputs, torch.ones(63, 1)], 1)[:, 1:]

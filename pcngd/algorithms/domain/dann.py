@@ -11,14 +11,26 @@ if TYPE_CHECKING:
 
 
 class DANN(Objective):
-    """ERM, while the last layer's inputs work against a classifier of their domain. Ganin et al., 2016.
+    """ERM, while the last layer's inputs work against a classifier of their domain.
 
     With D that classifier's loss, it descends D, and the network descends the mean of R_e − λ·D.
+    Ganin et al., "Domain-Adversarial Training of Neural Networks", 2016.
+
+    Args:
+        dann_weight: λ, once it has risen.
+        dann_ramp: The steps over which λ rises from 0.
+        dann_width: The units in the classifier's one hidden layer.
+
+    Example:
+        >>> [DANN(dann_weight=2, dann_ramp=100).weight(step) for step in (0, 50, 500)]
+        [0.0, 1.0, 2.0]
     """
 
-    dann_weight: float = option(1.0, "DANN: the weight λ of the reversed gradient", not_negative, tuned=True)
-    dann_ramp: int = option(1000, "DANN: the steps over which λ rises from 0", integer(0), tuned=True)
-    dann_width: int = option(64, "DANN: the domain classifier's hidden layer", integer(1, 2**16), tuned=True)
+    dann_weight: float = option(1.0, "the weight λ of DANN's reversed gradient", not_negative, tuned=True)
+    dann_ramp: int = option(1000, "the number of steps over which DANN's λ rises from 0", integer(0), tuned=True)
+    dann_width: int = option(
+        64, "the number of hidden units in DANN's domain classifier", integer(1, 2**16), tuned=True
+    )
 
     adapts_features = True
     with_one_domain = "is ERM"
@@ -26,8 +38,11 @@ class DANN(Objective):
     def start(self) -> None:
         from torch import nn
 
-        width, domains = self.dann_width, len(self.run.counts)
-        self.classifier = nn.Sequential(nn.Linear(self.run.feature_width, width), nn.ReLU(), nn.Linear(width, domains))
+        self.classifier = nn.Sequential(
+            nn.Linear(self.run.feature_width, self.dann_width),
+            nn.ReLU(),
+            nn.Linear(self.dann_width, len(self.run.counts)),
+        )
         self.recognised = self.run.counts * float("nan")
 
     def value(self, batch: DomainBatch, step: int) -> Tensor:
@@ -35,14 +50,17 @@ class DANN(Objective):
 
         logits, features = self.run.logits_and_features(batch.inputs)
         # The same values, with the gradient reversed and weighted.
-        guesses = self.classifier(features.detach() - self.weight(step) * (features - features.detach()))
+        reversed_features = features.detach() - self.weight(step) * (features - features.detach())
+        guesses = self.classifier(reversed_features)
         domains = torch.cat([batch.targets.new_full((size,), number) for number, size in enumerate(batch.sizes)])
         self.recognised = batch.means((guesses.argmax(1) == domains).double())
         confusion = torch.nn.functional.cross_entropy(guesses, domains, reduction="none")
         return batch.means(self.run.loss(logits, batch.targets) + confusion).mean()
 
     def weight(self, step: int) -> float:
-        return self.dann_weight * (step / self.dann_ramp if step < self.dann_ramp else 1)
+        if step < self.dann_ramp:
+            return self.dann_weight * (step / self.dann_ramp)
+        return float(self.dann_weight)
 
     def measures(self) -> dict[str, Any]:
         return {"domains/recognised": self.recognised}

@@ -11,9 +11,29 @@ if TYPE_CHECKING:
 
 
 class GroupDRO(Objective):
-    """Σ q_e·R_e, after q_e ← q_e·exp(η·R_e), normalised. Sagawa, Koh, Hashimoto and Liang, 2020."""
+    """Σ q_e·R_e, after q_e ← q_e·exp(η·R_e), normalised. So the domains with the highest loss gain weight.
 
-    dro_rate: float = option(0.01, "GroupDRO: the step size of the domains' weights", not_negative, tuned=True)
+    Sagawa, Koh, Hashimoto and Liang, "Distributionally Robust Neural Networks for Group Shifts", 2020.
+
+    Args:
+        dro_rate: η. At 0 it is ERM.
+
+    Example:
+        >>> import torch, types
+        >>> dro = GroupDRO(dro_rate=1.0)
+        >>> dro.run = types.SimpleNamespace(counts=torch.ones(2), logits=lambda x: x, loss=lambda logits, y: logits)
+        >>> dro.start()
+        >>> _ = dro.value(DomainBatch(torch.tensor([1.0, 3.0]), torch.zeros(2), sizes=(1, 1)), step=0)
+        >>> dro.measures()
+        {'domains/weight': tensor([0.1192, 0.8808])}
+    """
+
+    dro_rate: float = option(
+        0.01,
+        "the step size with which GroupDRO moves weight to the domains with the highest loss",
+        not_negative,
+        tuned=True,
+    )
 
     with_one_domain = "is ERM"
 

@@ -12,13 +12,27 @@ if TYPE_CHECKING:
 
 
 class IRM(Objective):
-    """The mean of R_e + λ·(∂R_e(w·logits)/∂w at w = 1)². Arjovsky, Bottou, Gulrajani and Lopez-Paz, 2019."""
+    """The mean of R_e + λ·(∂R_e(w·logits)/∂w at w = 1)².
 
-    irm_weight: float = option(100.0, "IRM: the penalty's weight λ after the warm-up", not_negative, tuned=True)
-    irm_warmup: int = option(500, "IRM: the first steps, in which λ is 1", integer(0), tuned=True)
+    On a batch, the square is estimated by the product of two half-batches' derivatives.
+    Arjovsky, Bottou, Gulrajani and Lopez-Paz, "Invariant Risk Minimization", 2019.
+
+    Args:
+        irm_weight: λ, after the warm-up.
+        irm_warmup: The first steps, in which λ is 1.
+        irm_switch: After the warm-up, `divide` divides the objective by a λ above 1, and `reset` resets the optimiser.
+
+    Example:
+        >>> irm = IRM(irm_weight=100.0, irm_warmup=500)
+        >>> irm.weight(499), irm.weight(500), irm.scale(500)
+        (1.0, 100.0, 0.01)
+    """
+
+    irm_weight: float = option(100.0, "the weight λ of IRM's penalty after the warm-up", not_negative, tuned=True)
+    irm_warmup: int = option(500, "the number of IRM's warm-up steps, in which λ is 1", integer(0), tuned=True)
     irm_switch: str = option(
         "divide",
-        "IRM, after the warm-up: divide the objective by λ, or reset the optimiser",
+        "what IRM does when the warm-up ends: divide the objective by λ, or reset the optimiser",
         one_of(["divide", "reset"]),
     )
 
@@ -33,9 +47,10 @@ class IRM(Objective):
         import torch
 
         logits = self.run.logits(batch.inputs)
-        w = logits.new_ones(len(logits), 1, requires_grad=True)  # one for each example, so one pass serves all domains
-        losses = self.run.loss(w * logits, batch.targets)
-        (slopes,) = torch.autograd.grad(losses.sum(), w, create_graph=True)
+        # A w for each example, so that one pass serves all domains.
+        factors = logits.new_ones(len(logits), 1, requires_grad=True)
+        losses = self.run.loss(factors * logits, batch.targets)
+        (slopes,) = torch.autograd.grad(losses.sum(), factors, create_graph=True)
         if self.run.takes_whole_set:
             penalties = batch.means(slopes).square()
         else:  # a batch's own square would also penalise its variance

@@ -12,21 +12,39 @@ if TYPE_CHECKING:
 
 
 class Mixup(Objective):
-    """The loss on λ·x_i + (1 − λ)·x_j, with labels mixed alike. Zhang, Cissé, Dauphin and Lopez-Paz, 2018."""
+    """The loss on λ·x_i + (1 − λ)·x_j, with the labels mixed alike, where i and j come from different domains.
 
-    mixup_alpha: float = option(0.2, "Mixup: λ is drawn from Beta(alpha, alpha)", positive, tuned=True)
+    Zhang, Cissé, Dauphin and Lopez-Paz, "mixup: Beyond Empirical Risk Minimization", 2018.
+
+    Args:
+        mixup_alpha: λ is drawn from Beta(alpha, alpha). A small alpha leaves most examples nearly unmixed.
+
+    Example:
+        >>> import types
+        >>> mixup = Mixup()
+        >>> mixup.run = types.SimpleNamespace(seed=0)
+        >>> partners, shares = mixup.draw(sizes=(1, 1), step=0)
+        >>> partners.tolist()
+        [1, 0]
+    """
+
+    mixup_alpha: float = option(
+        0.2, "the algorithm Mixup draws its share λ from Beta(X, X), so a larger X mixes more", positive, tuned=True
+    )
 
     with_one_domain = "mixes examples within it"
 
     def value(self, batch: DomainBatch, step: int) -> Tensor:
         import torch
 
-        drawn, device = self.draw(batch.sizes, step), batch.inputs.device
-        partners, own = (torch.from_numpy(values).to(device, non_blocking=True) for values in drawn)
-        own = own.to(batch.inputs.dtype)
-        mixed = torch.lerp(batch.inputs[partners], batch.inputs, own.view(-1, *[1] * (batch.inputs.ndim - 1)))
-        logits, loss = self.run.logits(mixed), self.run.loss
-        return batch.means(own * loss(logits, batch.targets) + (1 - own) * loss(logits, batch.targets[partners])).mean()
+        drawn_partners, drawn_shares = self.draw(batch.sizes, step)
+        partners = torch.from_numpy(drawn_partners).to(batch.inputs.device, non_blocking=True)
+        shares = torch.from_numpy(drawn_shares).to(batch.inputs, non_blocking=True)
+        shares_of_inputs = shares.view(-1, *[1] * (batch.inputs.ndim - 1))
+        logits = self.run.logits(torch.lerp(batch.inputs[partners], batch.inputs, shares_of_inputs))
+        losses = self.run.loss(logits, batch.targets)
+        partners_losses = self.run.loss(logits, batch.targets[partners])
+        return batch.means(shares * losses + (1 - shares) * partners_losses).mean()
 
     def draw(self, sizes: tuple[int, ...], step: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's partner and λ. The domains form a random ring, and each mixes with the next, at a λ of its own."""
@@ -35,10 +53,12 @@ class Mixup(Objective):
         from pcngd.seeds import DOMAIN_DRAWS
 
         rng = np.random.default_rng([self.run.seed, DOMAIN_DRAWS, step])
-        ring, starts = rng.permutation(len(sizes)), np.cumsum([0, *sizes])
+        ring = rng.permutation(len(sizes))
         following = np.roll(ring, -1)[np.argsort(ring)]
+        starts = np.cumsum([0, *sizes])
         partners = [
             starts[other] + np.resize(rng.permutation(sizes[other]), size)
             for size, other in zip(sizes, following, strict=True)
         ]
-        return np.concatenate(partners), np.repeat(rng.beta(self.mixup_alpha, self.mixup_alpha, len(sizes)), sizes)
+        shares = rng.beta(self.mixup_alpha, self.mixup_alpha, len(sizes))
+        return np.concatenate(partners), np.repeat(shares, sizes)

@@ -12,10 +12,23 @@ if TYPE_CHECKING:
 
 
 class VREx(Objective):
-    """The mean of R_e + λ·their variance. Krueger et al., 2021. As in IRM, the whole is divided by a λ above 1."""
+    """The mean of R_e + λ·their variance. As in IRM, the whole is divided by a λ above 1.
 
-    vrex_weight: float = option(100.0, "VREx: the variance's weight λ after the warm-up", not_negative, tuned=True)
-    vrex_warmup: int = option(500, "VREx: the first steps, in which λ is 1", integer(0), tuned=True)
+    Krueger et al., "Out-of-Distribution Generalization via Risk Extrapolation (REx)", 2021.
+
+    Args:
+        vrex_weight: λ, after the warm-up.
+        vrex_warmup: The first steps, in which λ is 1.
+
+    Example:
+        >>> [VREx(vrex_weight=10.0, vrex_warmup=500).weight(step) for step in (499, 500)]
+        [1.0, 10.0]
+    """
+
+    vrex_weight: float = option(
+        100.0, "the weight λ of VREx's penalty on the variance of the domains' losses", not_negative, tuned=True
+    )
+    vrex_warmup: int = option(500, "the number of VREx's warm-up steps, in which λ is 1", integer(0), tuned=True)
 
     with_one_domain = "is ERM"
 
