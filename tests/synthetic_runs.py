@@ -85,6 +85,7 @@ def write_client_run(
         edit(rows)
 
     own = {"client_names": list(client_names or map(str, range(len(held)))), "client_class_counts": held.tolist()}
+    own["private"] = "noise" in params
     return write_run(root, replica, measured=[each * one for one in rounds], edit=add_clients, own_config=own, **params)
 
 

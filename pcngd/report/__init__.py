@@ -1,24 +1,10 @@
-"""From run folders to tables and figures. It needs no torch. See docs/report.md."""
+"""From run folders to tables and figures. It needs no torch. See docs/report.md.
 
-from pcngd.report.comparisons import across
-from pcngd.report.problems import Problem, Sweep, load
-from pcngd.report.selection import Method, Setting
-from pcngd.report.shifts import ShiftStudy
-from pcngd.report.speedup import Speedup, speedups
-from pcngd.report.statistics import Estimate, band, estimate, paired
+runs.py reads the folders. grouping.py makes a frame with a row for each run, results.py adds each run's numbers to
+it, and selection.py marks each method's best setting. The tables, the page and the figures show that frame.
+"""
 
-__all__ = [
-    "Estimate",
-    "Method",
-    "Problem",
-    "Setting",
-    "ShiftStudy",
-    "Speedup",
-    "Sweep",
-    "across",
-    "band",
-    "estimate",
-    "load",
-    "paired",
-    "speedups",
-]
+from pcngd.report.statistics import paired
+from pcngd.report.sweep import load
+
+__all__ = ["load", "paired"]

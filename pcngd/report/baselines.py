@@ -14,14 +14,16 @@ from pcngd.data.options import DataOptions
 from pcngd.data.prepare import Data, prepare
 from pcngd.errors import BadInput, notice, say
 from pcngd.report.metrics import Config
-from pcngd.report.page_tables import Row, percent, score
+from pcngd.report.page_tables import Row
 from pcngd.report.problems import Problem
-from pcngd.report.selection import CHOSEN
+from pcngd.report.results import CHOSEN
 from pcngd.report.statistics import estimate
+from pcngd.report.wording import percent, score
 
 # Each begins with scikit-learn's default, which wins a tie and serves where there are no validation data.
 PENALTIES = (1, 0.1, 10, 0.01, 100, 0.001)
-LEAVES, TREES = (31, 8, 3), (100, 50, 20, 10, 200)
+LEAVES = (31, 8, 3)
+TREES = (100, 50, 20, 10, 200)
 MOST_NUMBERS = 2**27  # of training inputs; with more than two classes, each class has trees of its own
 SCORES = {
     "valid_macro_recall": "validation",
@@ -46,7 +48,8 @@ def baselines(problems: Iterable[Problem]) -> dict[str, Baselines]:
     by_data: dict[str, Baselines] = {}
     found = {}
     for problem in (problem for problem in problems if problem.config["Dataset"] == "Table" and problem.methods):
-        key, leader = problem.config["data_fingerprint"], problem.ranking[0]
+        key = problem.config["data_fingerprint"]
+        leader = problem.ranking[0]
         if key not in by_data:
             try:
                 by_data[key] = Baselines(_fitted(_same_data(problem.config), problem.name))
@@ -61,10 +64,11 @@ def baselines(problems: Iterable[Problem]) -> dict[str, Baselines]:
 
 def _same_data(config: Config) -> Data:
     """Read by the built-in reader of tables, with options that are checked as a user's are."""
-    path, stored = str(config["data_path"]), config | {"classes": config.get("class_selection")}
+    path = str(config["data_path"])
+    stored = config | {"classes": config.get("class_selection")}
     if not os.path.exists(path):
         raise BadInput(f"the table is no longer at {path}; put it back there.")
-    values = {name: one.checked(name, stored.get(name)) for name, one in DataOptions.declared().items()}
+    values = {name: option.checked(name, stored.get(name)) for name, option in DataOptions.declared().items()}
     options = DataOptions(**values | {"Dataset": "Table", "DataFolder": path})
     kind, _, column = str(config["partition"]).partition(":")
     options.client_column = column if kind == "column" else None
@@ -83,16 +87,21 @@ def _fitted(data: Data, name: str) -> list[Row]:
     if len(train.rows) * data.shape[0] * (len(data.names) - 1) > MOST_NUMBERS:
         raise BadInput(f"its rows × inputs × (classes − 1) are more than {MOST_NUMBERS:,}, which would take too long.")
     say(f"Fitting scikit-learn's baselines for {name}; --no-baselines skips that.")
-    inputs, held_out = train.inputs[train.rows], test.inputs[np.concatenate([valid.rows, test.rows])]
-    rows, count = [], len(valid.rows)
+    inputs = train.inputs[train.rows]
+    held_out = test.inputs[np.concatenate([valid.rows, test.rows])]
+    count = len(valid.rows)
+
+    def on_validation(candidate: Candidate) -> float:
+        return float(_recalls(valid.labels, candidate[1][:count]).mean()) if count else np.nan
+
+    rows = []
     for method, candidates in (("logistic regression", _linear), ("gradient boosting", _boosted)):
         tried = candidates(inputs, train.labels, held_out)
         with warnings.catch_warnings(action="ignore"):  # a setting that does not converge is judged as it stands
-            setting, probabilities = (
-                max(tried, key=lambda one: _recalls(valid.labels, one[1][:count]).mean()) if count else next(tried)
-            )
+            best = max(tried, key=on_validation) if count else next(tried)
+        setting, probabilities = best
         scores = _scores(test.labels, probabilities[count:])
-        scores["valid_macro_recall"] = _recalls(valid.labels, probabilities[:count]).mean() if count else np.nan
+        scores["valid_macro_recall"] = on_validation(best)
         row: Row = {"method": method, "setting": setting}
         rows.append(row | {name: percent(estimate([scores[result]])) for result, name in SCORES.items()})
     return rows
@@ -115,7 +124,8 @@ def _boosted(inputs: np.ndarray, labels: np.ndarray, held_out: np.ndarray) -> It
         model = HistGradientBoostingClassifier(
             max_leaf_nodes=leaves, min_samples_leaf=min(20, 1 + len(labels) // 50), **fixed
         ).fit(inputs, labels)
-        stages = {trees: one for trees, one in enumerate(model.staged_predict_proba(held_out), 1) if trees in TREES}
+        staged = enumerate(model.staged_predict_proba(held_out), 1)
+        stages = {trees: probabilities for trees, probabilities in staged if trees in TREES}
         yield from ((f"{trees} trees of {leaves} leaves", stages[trees]) for trees in TREES)
 
 
@@ -128,7 +138,8 @@ def _recalls(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
 def _scores(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
     from sklearn.metrics import average_precision_score, roc_auc_score
 
-    recalls, present = _recalls(labels, probabilities), np.unique(labels)
+    recalls = _recalls(labels, probabilities)
+    present = np.unique(labels)
     scores = {"macro_recall": recalls.mean(), "worst_recall": recalls.min()}
     for result, ranking in (("macro_average_precision", average_precision_score), ("macro_roc_auc", roc_auc_score)):
         each = [ranking(labels == label, probabilities[:, label]) for label in present if len(present) > 1]

@@ -4,31 +4,72 @@ from collections.abc import Iterator, Sequence
 from itertools import permutations
 
 import numpy as np
+import pandas as pd
 
 from pcngd.report import leave_one_out
 from pcngd.report.labels import COMMON_TUNED, counted
-from pcngd.report.problems import Pair, Problem
-from pcngd.report.runs import Run
-from pcngd.report.selection import CHOSEN, LEAVE_ONE_OUT, NO_VALIDATION, Method, Setting
+from pcngd.report.problems import Method, Pair, Problem, Setting
+from pcngd.report.results import CHOSEN, LEAVE_ONE_OUT, NO_VALIDATION, SELECTION_SCORE
+from pcngd.report.runs import STOPPED_EARLY, Run
+from pcngd.report.statistics import paired
 
 # Batches of whole classes never give quite the same count, so budgets this close are equal.
 BUDGET_TOLERANCE = 1.05
 # A peak can hide in a gap between measurements that is wider than this share of the budget.
 WIDEST_GAP = 0.25
+MOST_NAMED_CLASSES = 5
+SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
 
 def cautions(problem: Problem) -> list[str]:
-    found = list(_problem_cautions(problem))
-    by_caution: dict[str, list[str]] = {}
+    """Whole sentences: on the data, on the problem's runs together, and on each method."""
+    found = [*_on_data(problem), *_on_selection(problem), *_on_unlike_runs(problem), *_on_comparison(problem)]
+    methods_by_caution: dict[str, list[str]] = {}
     for method in problem.methods:
-        for caution in method_cautions(method):
-            by_caution.setdefault(caution, []).append(method.label)
-    for caution, names in by_caution.items():
-        found.append(f"{caution}: {'all methods' if 2 < len(names) == len(problem.methods) else '; '.join(names)}.")
+        for caution in _on_method(method):
+            methods_by_caution.setdefault(caution, []).append(method.label)
+    for caution, names in methods_by_caution.items():
+        is_about_all = 2 < len(names) == len(problem.methods)
+        found.append(f"{caution}: {'all methods' if is_about_all else '; '.join(names)}.")
     return found
 
 
-def _problem_cautions(problem: Problem) -> Iterator[str]:
+def setting_cautions(problem: Problem, method: Method, setting: Setting) -> list[str]:
+    """For its row in summary.csv."""
+    if not setting.is_best:
+        return list(_partly_measured(setting))
+    found = [sentence.removesuffix(".") for sentence in _on_data(problem)]
+    if spread := unequal_budgets([rival.best for rival in problem.methods]):
+        found.append(f"The methods are compared at unequal budgets ({spread})")
+    return [*found, *_on_method(method)]
+
+
+def pair_caution(pair: Pair) -> str:
+    both = [pair.first.best, pair.second.best]
+    causes = {
+        "no shared seed": not both[0].seeds & both[1].seeds,
+        "unequal budgets": bool(unequal_budgets(both)),
+        "survivors only": any(setting.diverged for setting in both),
+        "fewer replicas": any(setting.has_fewer_replicas for setting in both),
+    }
+    return ", ".join(cause for cause, holds in causes.items() if holds)
+
+
+def _on_data(problem: Problem) -> Iterator[str]:
+    configs = [run.config for run in problem.runs["run"] if not run.stands_in]
+    yield from dict.fromkeys(sentence for config in configs for sentence in config.get("data_cautions", ()))
+    for split, counts in problem.copies.items():
+        by_class = [f"{count:,} of “{name}”" for name, count in zip(problem.classes, counts, strict=False) if count]
+        if len(by_class) > MOST_NAMED_CLASSES:
+            by_class[MOST_NAMED_CLASSES:] = ["and more in classes.csv"]
+        if by_class:
+            yield (
+                f"The {SPLIT_NAMES.get(split, split)} split holds copies of {counted(sum(counts), 'training example')} "
+                f"({', '.join(by_class)}), so its scores are too high."
+            )
+
+
+def _on_selection(problem: Problem) -> Iterator[str]:
     if problem.selection is NO_VALIDATION:
         yield (
             "These runs have no validation data, so the report chooses nothing: scores are at the last step, and each "
@@ -40,80 +81,120 @@ def _problem_cautions(problem: Problem) -> Iterator[str]:
         missing = counted(len(problem.missing_auxiliaries), "auxiliary run")
         yield f"Settings that lack {missing} are not scored; report/{leave_one_out.SCRIPT} makes them."
     for method in problem.failed:
-        if any(one.runs for one in method.settings):
+        if any(setting.runs for setting in method.settings):
             yield f"{method.label} has no setting whose auxiliary runs all finished."
+        elif any(setting.trials for setting in method.settings):
+            yield f"{method.label} has no finished run, only trials of its search."
         else:
-            searched = any(one.trials for one in method.settings)
-            yield f"{method.label} has no finished run{', only trials of its search' * searched}."
+            yield f"{method.label} has no finished run."
+
+
+def _on_unlike_runs(problem: Problem) -> Iterator[str]:
+    runs = problem.runs
+    digests = pd.DataFrame([run.config["likeness"] for run in runs["run"]], runs.index).fillna("")
+    with_variants = runs[runs["method"] != runs["family"]]
+    for family, variants in with_variants.groupby("family"):
+        differs = digests.loc[variants.index].nunique() > 1
+        examples = variants.drop_duplicates("method")
+        folders = [f"{row.options[-1]} has {row.run.folder}" for row in examples.itertuples()]
+        yield (
+            f"The runs of {family} differ in {' and '.join(digests.columns[differs])}, so they are not averaged, "
+            f"and are shown as separate methods: {'; '.join(folders)}."
+        )
+    # Methods of different names are compared all the same.
+    counting = runs[runs["counts"] & (runs["method"] == runs["family"])]
+    shapes = counting["run"].map(lambda run: repr([run.config[name] for name in ("GF", "DP", "loss")]))
+    for what in (name for name in digests if name.startswith(("the network", "the version"))):
+        if (digests[what][counting.index].groupby(shapes).nunique() > 1).any():
+            yield f"The methods' runs differ in {what}, so a difference between them may be due to that."
+            break
+
+
+def _on_comparison(problem: Problem) -> Iterator[str]:
     if spread := unequal_budgets([method.best for method in problem.methods]):
         yield f"The methods are compared at unequal budgets: {spread}."
-    if reversal := _reversal(problem):
-        yield reversal
-    runs = [run for _, setting in problem.settings for run in setting.runs]
+    yield from _reversal(problem)
+    runs = problem.runs["run"][problem.runs["counts"]]
     if len({run.config["tau_threshold"] for run in runs}) > 1:
         yield f"The runs have different thresholds for τ; {problem.threshold:g} is used for all."
     for run in runs:
-        for name in run.cut_files:
-            yield f"{run.folder / name} is cut short. The run's scores count, but those weights cannot be loaded."
+        yield from run.cautions
 
 
-def _reversal(problem: Problem) -> str:
+def _reversal(problem: Problem) -> Iterator[str]:
     """The pair of methods whose order the last step reverses by most."""
     result, words = next(iter(problem.compared.items()))
-    reversed_pairs = []
-    for first, second in permutations(problem.methods, 2):
-        chosen, last = (first.best.estimate(n).mean - second.best.estimate(n).mean for n in (CHOSEN + result, result))
-        if round(100 * chosen, 1) > 0 > round(100 * last, 1):
-            reversed_pairs.append((chosen - last, first.label, 100 * chosen, second.label, -100 * last))
-    if not reversed_pairs:
-        return ""
-    _, leader, lead, rival, lag = max(reversed_pairs)
-    return (
-        f"The last step ranks the methods differently. In test {words}, {leader} is {lead:.1f} points ahead of "
-        f"{rival} at the chosen step, and {lag:.1f} behind at the last."
-    )
+    at_chosen = {method.label: 100 * method.best.estimate(CHOSEN + result).mean for method in problem.methods}
+    at_last = {method.label: 100 * method.best.estimate(result).mean for method in problem.methods}
+    reversals = []
+    for leader, rival in permutations(at_chosen, 2):
+        lead = at_chosen[leader] - at_chosen[rival]
+        lag = at_last[rival] - at_last[leader]
+        if round(lead, 1) > 0 and round(lag, 1) > 0:
+            sentence = (
+                f"The last step ranks the methods differently. In test {words}, {leader} is {lead:.1f} points ahead "
+                f"of {rival} at the chosen step, and {lag:.1f} behind at the last."
+            )
+            reversals.append((lead + lag, sentence))
+    if reversals:
+        yield max(reversals)[1]
 
 
-def method_cautions(method: Method) -> Iterator[str]:
+def _on_method(method: Method) -> Iterator[str]:
     best = method.best
     if best.diverged:
-        where = "the rate that the search chose" if any(one.trials for one in method.settings) else "every setting"
+        was_searched = any(setting.trials for setting in method.settings)
+        where = "the rate that the search chose" if was_searched else "every setting that competes"
         yield f"A replica diverged at {where}, so these results are of survivors only (try a lower LR)"
-    if not method.shared_seeds:
-        yield "The settings share no seed, so each was scored on its own replicas"
+    if best.has_fewer_replicas:
+        yield f"With {counted(len(best.runs), 'replica')}, these results rest on fewer replicas than others do"
+    if any(not setting.seeds & best.seeds for setting in method.candidates):
+        yield "Some settings share no seed with the best, so each was scored on its own replicas"
+    for setting in method.settings:
+        if len(setting.runs) == 1 and not setting.competes and not setting.diverged and _seems_better(setting, best):
+            yield f"{setting.label} validates better than the chosen setting, but on one replica only (run the others)"
     if spread := unequal_budgets(method.candidates):
         yield f"The best setting was chosen among unequal budgets ({spread})"
     if any(not set(run.metrics.steps) <= set(best.steps) for run in best.runs):
-        yield "The replicas were measured at different steps, so curves, τ and the drop use only those they share"
-    if best.stopped_early:
+        yield "The replicas were measured at different steps, so the curves use only those that they share"
+    if any(run.state == STOPPED_EARLY for run in best.runs):
         yield "Replicas stopped early, so each has its own last step, and curves average those still running"
     if method.selection.chooses_step and any(_is_sparse(run, method.selection.place(run)) for run in best.runs):
         yield "Measurements are too sparse to find the peak (run anew with --even-measurements 12)"
-    yield from partly_measured(best)
-    # A search should reach past the best value on both sides.
+    if method.config.get("noise") and not method.config.get("private"):
+        yield (
+            "Noise is added, but no ε holds, since the runs had --no-secret-noise or were made by version 0.1.0 "
+            "(run them again to get one)"
+        )
+    yield from _partly_measured(best)
+    yield from _at_an_edge(method, best, "The best")
+    if method.best_shifted is not best:
+        yield from _at_an_edge(method, method.best_shifted, "After logit adjustment, the best")
+
+
+def _seems_better(setting: Setting, best: Setting) -> bool:
+    scores = setting.by_seed(SELECTION_SCORE)
+    if setting.seeds & best.seeds:
+        return paired(scores, best.by_seed(SELECTION_SCORE)).mean > 0
+    return max(scores.values()) > best.estimate(SELECTION_SCORE).mean
+
+
+def _at_an_edge(method: Method, best: Setting, subject: str) -> Iterator[str]:
+    """A search should reach past the best value on both sides."""
     for name, value in best.tuned.items():
-        if (name == "LR" or name not in COMMON_TUNED) and not isinstance(value, str | bool):
-            tried = {setting.tuned[name] for setting in method.settings if name in setting.tuned}
-            if len(tried) > 1 and value in (min(tried), max(tried)):
-                end = "lowest" if value == min(tried) else "highest"
-                yield f"The best {name.replace('_', ' ')} is the {end} that was tried"
+        if (name != "LR" and name in COMMON_TUNED) or isinstance(value, str | bool) or value == 0:
+            continue
+        tried = {setting.tuned[name] for setting in method.settings if name in setting.tuned}
+        if len(tried) > 1 and value in (min(tried), max(tried)):
+            end = "lowest" if value == min(tried) else "highest"
+            yield f"{subject} {name.replace('_', ' ')} is the {end} that was tried"
 
 
 def _is_sparse(run: Run, place: int) -> bool:
     """Runs on clients can be measured only between rounds."""
-    progress = run.metrics.curves["round"] if "round" in run.metrics.curves else np.array(run.metrics.steps)
+    progress = run.metrics.curves.get("round", np.array(run.metrics.steps))
     gaps = np.diff(progress[max(0, place - 1) : place + 2])
     return bool((gaps > max(1, WIDEST_GAP * _allowed(run, progress[-1]))).any())
-
-
-def pair_caution(pair: Pair) -> str:
-    both = [pair.first.best, pair.second.best]
-    causes = {
-        "no shared seed": not set(both[0].seeds) & set(both[1].seeds),
-        "unequal budgets": bool(unequal_budgets(both)),
-        "survivors only": any(setting.diverged for setting in both),
-    }
-    return ", ".join(cause for cause, holds in causes.items() if holds)
 
 
 def unequal_budgets(settings: Sequence[Setting]) -> str:
@@ -121,14 +202,16 @@ def unequal_budgets(settings: Sequence[Setting]) -> str:
 
     Rules with clients are also compared at equal rounds, in which they see different examples by design.
     """
-    budgets = {}
+    ranges = {}
     for unit, result in (("rounds", "rounds"), ("examples seen", "examples"), ("steps", "step")):
-        spent = [np.mean(list(map(_allowed, one.runs, one.by_seed(result).values()))) for one in settings]
-        if not np.isnan(spent).any() and not (unit == "steps" and "examples seen" in budgets):
-            budgets[unit] = min(spent, default=0), max(spent, default=0)
-    if any(most <= BUDGET_TOLERANCE * least for least, most in budgets.values()):
+        spent = [np.mean(list(map(_allowed, setting.runs, setting.results[result]))) for setting in settings]
+        if not np.isnan(spent).any():
+            ranges[unit] = min(spent, default=0), max(spent, default=0)
+    if "examples seen" in ranges:
+        del ranges["steps"]
+    if any(most <= BUDGET_TOLERANCE * least for least, most in ranges.values()):
         return ""
-    return " and ".join(f"{least:,.0f} to {most:,.0f} {unit}" for unit, (least, most) in budgets.items())
+    return " and ".join(f"{least:,.0f} to {most:,.0f} {unit}" for unit, (least, most) in ranges.items())
 
 
 def _allowed(run: Run, spent: float) -> float:
@@ -136,12 +219,12 @@ def _allowed(run: Run, spent: float) -> float:
     return spent * run.budget / max(1, run.metrics.steps[-1])
 
 
-def partly_measured(setting: Setting) -> Iterator[str]:
+def _partly_measured(setting: Setting) -> Iterator[str]:
     """A measure that is null at the last step of only some replicas is averaged over the others."""
-    by_count: dict[int, list[str]] = {}
+    keys_by_count: dict[int, list[str]] = {}
     for key in dict.fromkeys(key for run in setting.runs for key in run.metrics.curves):
-        count = sum(not np.isnan(run.metrics.curves.get(key, [np.nan])[-1]).all() for run in setting.runs)
+        count = sum(not np.isnan(run.metrics.curve(key)[-1]).all() for run in setting.runs)
         if 0 < count < len(setting.runs):
-            by_count.setdefault(count, []).append(key)
-    for count, keys in by_count.items():
+            keys_by_count.setdefault(count, []).append(key)
+    for count, keys in keys_by_count.items():
         yield f"The mean of {', '.join(keys)} is over only {count} of {len(setting.runs)} replicas"

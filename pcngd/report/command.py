@@ -13,43 +13,67 @@ from pcngd.report.cautions import cautions
 from pcngd.report.comparisons import Across, across
 from pcngd.report.labels import counted
 from pcngd.report.leave_one_out import SCRIPT
-from pcngd.report.problems import Sweep, load
-from pcngd.report.selection import LEAVE_ONE_OUT, ORACLE
+from pcngd.report.results import LEAVE_ONE_OUT, ORACLE
+from pcngd.report.sweep import Sweep, load
 
 # Beyond this many problems, or methods in all of them together, the figures make a page too heavy and slow.
-MOST_PROBLEMS_IN_FULL, MOST_METHODS_IN_FULL = 6, 30
+MOST_PROBLEMS_IN_FULL = 6
+MOST_METHODS_IN_FULL = 30
 MOST_JOBS = 8
-NARROWEST, WIDEST = 3, 20  # inches
+NARROWEST = 3  # inches
+WIDEST = 20
 MOST_SPLITS_IN_THE_TERMINAL = 6
 
 
 def command(arguments: Sequence[str]) -> None:
-    parser = Parser(prog="python -m pcngd report", description="Writes FolderName/report/. See docs/report.md.")
-    parser.add_argument("FolderName", help="a sweep's folder, or any folder with runs below it")
-    parser.add_argument("--threshold", metavar="X", help="the macro recall that defines tau (default: the runs' own)")
-    parser.add_argument(
-        "--figures",
-        choices=["all", "overview", "none"],
-        help=f"default: all; overview beyond {MOST_PROBLEMS_IN_FULL} problems or {MOST_METHODS_IN_FULL} methods",
-    )
-    parser.add_argument("--width", metavar="INCHES", help="of the widest figure (default: 6.75; a column has 3.25)")
-    parser.add_argument(
-        "--leave-one-out", action="store_true", help="domains: select by runs that each leave out a training domain"
-    )
-    parser.add_argument("--oracle", action="store_true", help="domains: select on the test domains, and say so")
-    parser.add_argument("--no-baselines", action="store_true", help="tables: do not fit scikit-learn's models")
-    parser.add_argument("--jobs", metavar="N", help=f"processes at work (default: the cores, up to {MOST_JOBS})")
-    given = parser.parse_args(arguments)
-    threshold = None if given.threshold is None else checks.fraction(given.threshold, "--threshold")
-    jobs = min(_cores(), MOST_JOBS) if given.jobs is None else checks.integer(1)(given.jobs, "--jobs")
-    width = None if given.width is None else checks.positive(given.width, "--width")
+    given = _parser().parse_args(arguments)
+    threshold = given.threshold and checks.fraction(given.threshold, "--threshold")
+    jobs = checks.integer(1)(given.jobs or min(_cores(), MOST_JOBS), "--jobs")
+    width = given.width and checks.positive(given.width, "--width")
     if width and not NARROWEST <= width <= WIDEST:
         raise BadInput(f"--width is in inches, from {NARROWEST} to {WIDEST}; a column has 3.25, and a page 6.75.")
+    tuned = [name for names in given.tuned for name in names.split(",") if name.strip()]
+    folder = checks.place(given.FolderName, "FolderName")
     try:
-        sweep = load(checks.place(given.FolderName, "FolderName"), threshold, jobs, given.oracle, given.leave_one_out)
+        sweep = load(folder, threshold or None, jobs, given.oracle, given.leave_one_out, tuned, given.reference)
         _report(sweep, given.figures, jobs, width, not given.no_baselines)
     except KeyboardInterrupt:
         raise Interrupted("Interrupted before the report was complete.", signal.SIGINT) from None
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="python -m pcngd report", description="Writes FolderName/report/. See docs/report.md.")
+    add = parser.add_argument
+    add("FolderName", help="a sweep's folder, or any folder with runs below it")
+    add(
+        "--tuned",
+        metavar="OPTIONS",
+        action="append",
+        default=[],
+        help="choose these options' values on validation data, as LR is chosen; for example weight-decay,momentum",
+    )
+    add(
+        "--reference",
+        metavar="METHOD",
+        help="the method that the others are compared with (default: the best on validation data)",
+    )
+    add(
+        "--threshold",
+        metavar="X",
+        help="report the steps until macro recall first reaches X (default: the runs' --tau-threshold)",
+    )
+    add(
+        "--figures",
+        choices=["all", "overview", "none"],
+        help=f"the figures to draw (default: all, but the overview beyond {MOST_PROBLEMS_IN_FULL} problems or "
+        f"{MOST_METHODS_IN_FULL} methods)",
+    )
+    add("--width", metavar="INCHES", help="the width of the widest figure (default: 6.75; a column has 3.25)")
+    add("--leave-one-out", action="store_true", help="on domains, select by runs that each leave out a training domain")
+    add("--oracle", action="store_true", help="on domains, select on the test domains, and label the results so")
+    add("--no-baselines", action="store_true", help="on tables, do not fit scikit-learn's models for comparison")
+    add("--jobs", metavar="N", help=f"the number of processes (default: one for each core, up to {MOST_JOBS})")
+    return parser
 
 
 def _report(sweep: Sweep, figures: str | None, jobs: int, width: float | None, with_baselines: bool) -> None:
@@ -57,7 +81,8 @@ def _report(sweep: Sweep, figures: str | None, jobs: int, width: float | None, w
     from pcngd.report.figures.canvas import PAGE
     from pcngd.report.write import write_report
 
-    problems, methods = len(sweep.problems), sum(len(problem.methods) for problem in sweep.problems)
+    problems = len(sweep.problems)
+    methods = sum(len(problem.methods) for problem in sweep.problems)
     if figures is None and problems > 1 and (problems > MOST_PROBLEMS_IN_FULL or methods > MOST_METHODS_IN_FULL):
         figures = "overview"
         notice(f"with {methods} methods in {problems} problems, only the overviews are drawn; see --figures all.")

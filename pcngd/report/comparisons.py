@@ -1,14 +1,15 @@
 """All that a report compares across problems: imbalance ratios, speed-ups and shifts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pcngd.report import labels
-from pcngd.report.problems import Problem, Sweep
-from pcngd.report.runs import LeftOut
-from pcngd.report.selection import CHOSEN
+from pcngd.report.problems import Problem
+from pcngd.report.results import CHOSEN
+from pcngd.report.runs import Run
 from pcngd.report.shifts import ShiftStudy, shift_studies
 from pcngd.report.speedup import Speedup, speedups
 from pcngd.report.statistics import Estimate, estimate
+from pcngd.report.sweep import Sweep
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +42,8 @@ class RatioStudy:
 class Across:
     speedups: list[Speedup]
     shifts: list[ShiftStudy]
-    left_out: list[LeftOut]  # shift files
-    ratios: list[RatioStudy] = field(default_factory=list)
+    left_out: list[Run]  # shift files
+    ratios: list[RatioStudy]
 
 
 def across(sweep: Sweep) -> Across:
@@ -51,14 +52,19 @@ def across(sweep: Sweep) -> Across:
 
 def _ratio_studies(sweep: Sweep) -> list[RatioStudy]:
     families: dict[str, list[Problem]] = {}
-    for problem in sorted(sweep.problems, key=lambda one: one.config["imbalance"] or 0):
+    for problem in sorted(sweep.problems, key=lambda problem: problem.config["imbalance"] or 0):
         name = labels.with_warning(labels.problem_name(problem.config | {"imbalance": None}), problem.selection.warning)
         if problem.methods:
             families.setdefault(name, []).append(problem)
     studies = []
     for name, family in families.items():
-        ratios = [f"{one.config['imbalance']:g}" if one.config["imbalance"] else "uncut" for one in family]
+        ratios = [_ratio(problem) for problem in family]
         if len(set(ratios)) > 1:
             problems = dict(zip(labels.distinct(ratios, "{} (data {})"), family, strict=True))
             studies.append(RatioStudy(name, labels.slug(f"ratios {name}"), problems))
     return studies
+
+
+def _ratio(problem: Problem) -> str:
+    ratio = problem.config["imbalance"]
+    return f"{ratio:g}" if ratio else "uncut"

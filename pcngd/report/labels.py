@@ -8,14 +8,19 @@ from pathlib import PurePath
 from pcngd.report.metrics import Config
 from pcngd.store.names import LONGEST_NAME, shortened
 
-DATA, NETWORK, RULE = "data", "network", "rule"  # the parts of a run's name
 KINDS = ("clients", "domains", "classes")
 COMMON_TUNED = ("LR", "BS", "GF", "DP", "first_lr")
 DOMAIN_LISTS = {"train_domains", "test_domains"}
 DOMAIN_MAKERS = {"blue"}  # like the lists, it says which domains these are, not which data set
 MOST_NAMED_DOMAINS = 4
-# Their values need no name in front.
-SELF_EXPLAINING = {"optimizer", "schedule", "augment", "loss", "precision"}
+# Their values need no name in front. In a paper, these nouns follow them.
+SELF_EXPLAINING = {
+    "optimizer": "optimiser",
+    "schedule": "schedule",
+    "augment": "augmentation",
+    "loss": "loss",
+    "precision": "precision",
+}
 
 
 def problem_key(config: Config) -> tuple[object, ...]:
@@ -48,15 +53,15 @@ def split_name(config: Config, test_domains: Sequence[str]) -> str:
 def data_options(config: Config) -> dict[str, object]:
     """The data settings that are not at their default, but for those that a run gives as lists of names."""
     listed = {"clients", *(DOMAIN_LISTS if "test_domain_names" in config else ())}
-    changed = _changed({**config, "classes": config.get("class_selection")}, DATA)
+    changed = _changed({**config, "classes": config.get("class_selection")}, "data")
     return {name: value for name, value in changed.items() if name not in listed}
 
 
 def method_options(config: Config) -> tuple[str, ...]:
     # A client's work, where it only spells out the algorithm's own default, makes no other method.
-    own_default = [config["works_for"]] if config.get(config["works_for"]) == 1 else []
-    ignored = {*config["tuned"], *own_default, "first_rule", "first_steps", "init_from"}
-    words = in_words({name: value for name, value in _changed(config, RULE).items() if name not in ignored})
+    default_work = [config["works_for"]] if config.get(config["works_for"]) == 1 else []
+    ignored = {*config["tuned"], *default_work, "first_rule", "first_steps", "init_from"}
+    words = in_words({name: value for name, value in _changed(config, "rule").items() if name not in ignored})
     if config["first_rule"]:
         words.append(f"after {config['first_steps']} steps of {config['first_rule']}")
     if stage := first_stage(config):
@@ -76,10 +81,22 @@ def shared_options(methods: Sequence[Sequence[str]]) -> tuple[str, ...]:
 def short_names(methods: Mapping[str, tuple[str, Sequence[str]]]) -> dict[str, str]:
     """From each name to its algorithm and those of its options that not all of them have."""
     shared = shared_options([options for _, options in methods.values()])
-    return {
-        name: ", ".join([algorithm, *(option for option in options if option not in shared)])
-        for name, (algorithm, options) in methods.items()
-    }
+    return {name: method_name(algorithm, options, shared) for name, (algorithm, options) in methods.items()}
+
+
+def method_name(algorithm: str, options: Sequence[str], without: Sequence[str] = ()) -> str:
+    return ", ".join([algorithm, *(option for option in options if option not in without)])
+
+
+def in_full(label: str, config: Config) -> str:
+    """For a reader who does not know the options: `SGD, focal:2.0` becomes `SGD, focal loss (2)`."""
+    parts = label.split(", ")
+    for option, noun in SELF_EXPLAINING.items():
+        if config.get(option) in parts[1:]:
+            name, _, strength = config[option].partition(":")
+            strength = strength and f" ({strength.removesuffix('.0')})"
+            parts[parts.index(config[option], 1)] = f"{name} {noun}{strength}"
+    return ", ".join(parts)
 
 
 def with_warning(name: str, warning: str) -> str:
@@ -141,7 +158,7 @@ def distinct(names: Sequence[str], numbered: str = "{}_{}") -> list[str]:
 
 
 def _network(config: Config) -> tuple[str, ...]:
-    return config["Architecture"], *in_words(_changed(config, NETWORK))
+    return config["Architecture"], *in_words(_changed(config, "network"))
 
 
 def _domains(names: Sequence[str]) -> str:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from pcngd.report import page_tables
 from pcngd.report.comparisons import Across
-from pcngd.report.labels import counted
-from pcngd.report.page_tables import UNDEFINED, Row, Table, percent
-from pcngd.report.problems import Problem, Sweep
-from pcngd.report.selection import CHOSEN
+from pcngd.report.labels import counted, in_full, in_words, varying
+from pcngd.report.page_tables import Row, Table
+from pcngd.report.problems import Method, Problem, Setting
+from pcngd.report.results import CHOSEN
+from pcngd.report.sweep import Sweep
+from pcngd.report.wording import UNDEFINED, percent
 
 SPECIAL = {character: f"\\{character}" for character in "&%$#{}"} | {
     "_": r"\_\allowbreak{}",
@@ -27,11 +29,11 @@ SPECIAL = {character: f"\\{character}" for character in "&%$#{}"} | {
 }
 # What pdflatex sets without a further package.
 ACCENTED = set("áàâäãåçéèêëíìîïñóòôöõøúùûüýÿæœßčšžřěńłőű")
-HEADS = {
-    "macro_recall": "Macro",
-    "worst_recall": "Worst",
-    "mean_domain_accuracy": "Mean",
-    "worst_domain_accuracy": "Worst",
+HEADS = {  # each in two lines, so that the table fits a column
+    "macro_recall": "macro\nrecall",
+    "worst_recall": "worst\nclass",
+    "mean_domain_accuracy": "mean\naccuracy",
+    "worst_domain_accuracy": "worst\ndomain",
 }
 LONGEST_UNWRAPPED = 14
 BETWEEN = "\\bigskip\n"
@@ -60,34 +62,52 @@ def escaped(text: str) -> str:
 
 
 def _summary(problem: Problem) -> str:
-    """The shot groups have a table of their own beneath, so that both fit a column."""
+    """The scores after logit adjustment and the shot groups have tables of their own, so that each fits a column."""
     results = [result for result in list(problem.compared)[:2] if result in problem.shown]
-    step, lead = f"{problem.selection.step} step", results[0]
+    step = f"{problem.selection.step} step"
     scores = {(step, HEADS[result]): CHOSEN + result for result in results}
-    if not problem.test_domains:
-        scores["shifted", "Macro"] = "chosen_shifted_macro_recall"
     if problem.selection.chooses_step:
-        scores["last step", HEADS[lead]] = lead
+        scores["last step", HEADS[results[0]]] = results[0]
     replicas = sorted({len(method.best.runs) for method in problem.methods})
     chosen = f"chosen by {problem.selection.score}" if problem.selection.score else "nothing was chosen"
     comment = (
-        f"In percent, on the test split: {' and '.join(problem.shown[one] for one in results)}; {chosen}. "
+        f"In percent, on the test split: {' and '.join(problem.shown[result] for result in results)}; {chosen}. "
         f"Mean and standard error over {' or '.join(counted(count, 'replica') for count in replicas)}."
     )
     title = f"{problem.name}: test {'accuracy' if problem.test_domains else 'recall'} (%)"
     tabulars = [_tabular(title, _scores(problem, scores), comment)]
+    is_adjusted = any(method.best_shifted.estimate("chosen_shifted_macro_recall").count for method in problem.methods)
+    if is_adjusted and not problem.test_domains:
+        adjusted = {(step, HEADS[result]): f"{CHOSEN}shifted_{result}" for result in results}
+        comment = "A multiple of the log class frequencies is subtracted from the logits."
+        tabulars.append(_tabular("The same, after post-hoc logit adjustment", _scores(problem, adjusted), comment))
     if shots := {(step, name): CHOSEN + result for result, name in page_tables.shot_groups(problem).items()}:
         comment = "Mean recall of the classes with over 100 training examples, 20 to 100, and under 20."
-        tabulars.append(_tabular("The same, by class size", _scores(problem, shots), comment))
+        tabulars.append(_tabular("The same, by class size", _scores(problem, shots, with_rate=False), comment))
     return BETWEEN.join(tabulars)
 
 
-def _scores(problem: Problem, results: dict[tuple[str, str], str]) -> Table:
+def _scores(problem: Problem, results: dict[tuple[str, str], str], with_rate: bool = True) -> Table:
     rows = []
     for method in problem.methods:
-        row: Row = {"method": method.label + (" (survivors only)" if method.best.diverged else "")}
-        rows.append(row | {head: percent(method.best.estimate(result)) for head, result in results.items()})
+        setting = method.best_for(next(iter(results.values())))
+        row: Row = {"method": _name(method, setting)}
+        if with_rate:
+            row["LR"] = f"{setting.tuned['LR']:g}"
+        rows.append(row | {head: percent(setting.estimate(result)) for head, result in results.items()})
     return Table.of(rows)
+
+
+def _name(method: Method, setting: Setting) -> str:
+    """In brackets: what else was tuned besides the rate, and what makes the row less sure."""
+    names = varying(tried.tuned for tried in method.settings)
+    notes = in_words({name: value for name, value in setting.tuned.items() if name in names and name != "LR"})
+    if setting.diverged:
+        notes.append("survivors only")
+    elif method.best.has_fewer_replicas:
+        notes.append(f"only {counted(len(setting.runs), 'replica')}")
+    name = in_full(method.label, method.config)
+    return f"{name} ({', '.join(notes)})" if notes else name
 
 
 def _tabular(title: str, table: Table, comment: str) -> str:
@@ -101,7 +121,7 @@ def _tabular(title: str, table: Table, comment: str) -> str:
         rf"\begin{{tabular*}}{{\linewidth}}{{@{{\extracolsep{{\fill}}}}{first}{'c' * (width - 1)}@{{}}}}",
         r"\toprule",
         *_groups(table),
-        _row([escaped(name[:1].upper() + name[1:]) for _, name in table.columns]),
+        _row([_head(name) for _, name in table.columns]),
         r"\midrule",
         *(_row([r"\raggedright " * wraps + escaped(name), *map(_score, scores)]) for name, *scores in table.rows),
         r"\bottomrule",
@@ -111,12 +131,20 @@ def _tabular(title: str, table: Table, comment: str) -> str:
 
 
 def _groups(table: Table) -> list[str]:
-    cells, rules, start = [], "", 1
+    cells = []
+    rules = ""
+    start = 1
     for group, span in table.groups:
         cells.append(rf"\multicolumn{{{span}}}{{c}}{{{escaped(group.capitalize())}}}")
-        rules += rf"\cmidrule{{{start}-{start + span - 1}}}" if group else ""
+        if group:
+            rules += rf"\cmidrule{{{start}-{start + span - 1}}}"
         start += span
     return [_row(cells), rules]
+
+
+def _head(name: str) -> str:
+    lines = [escaped(line) for line in (name[:1].upper() + name[1:]).splitlines()]
+    return lines[0] if len(lines) == 1 else r"\shortstack{" + r"\\".join(lines) + "}"
 
 
 def _score(text: str) -> str:

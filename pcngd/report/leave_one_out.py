@@ -4,19 +4,19 @@ import shlex
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from pcngd.report import labels
 from pcngd.report.metrics import TEST_DOMAINS, TRAIN_DOMAINS, Config
-from pcngd.report.runs import AnyRun, Run
+from pcngd.report.results import LEFT_OUT_ACCURACY
+from pcngd.report.runs import Run
 from pcngd.report.statistics import Array, mean_of_known
 from pcngd.store.files import DIVERGED
 
-LEFT_OUT_ACCURACY = "leave_one_out/accuracy"
-FOLDER, SCRIPT = "leave-one-out", "leave_one_out.sh"  # runs in that folder are auxiliary, and nothing else
+FOLDER = "leave-one-out"  # runs in it are auxiliary, and nothing else
+SCRIPT = "leave_one_out.sh"
 LISTS = ("--train-domains", "--test-domains")
 
 
@@ -29,41 +29,43 @@ def obstacle(config: Config) -> str:
     return "--blue gives a domain its colour by its place in the lists" if config.get("blue") else ""
 
 
-@dataclass
 class Auxiliaries:
     """Any run can serve: it needs the setting and the budget, the other training domains, and that one to test on."""
 
-    accuracies: dict[object, list[tuple[Array, Array]]] = field(default_factory=lambda: defaultdict(list))
-    diverged: set[object] = field(default_factory=set)
-    problems: dict[object, set[object]] = field(default_factory=lambda: defaultdict(set))
-    serving: set[object] = field(default_factory=set)  # the keys of the problems whose runs have served
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self.accuracies: dict[object, list[tuple[Array, Array]]] = defaultdict(list)  # against progress, by replica
+        self.diverged: set[object] = set()
+        self.problems: dict[object, set[object]] = defaultdict(set)
+        self.serving: set[object] = set()  # the keys of the problems whose runs have served
+        for run in runs:
+            self._add(run)
 
-    def add(self, run: AnyRun) -> None:
-        config = run.config or {}
-        for place, name in enumerate(config.get(TEST_DOMAINS, ())):
-            key = _key(config, config[TRAIN_DOMAINS], name)
-            self.problems[key].add(labels.problem_key(config))
-            if isinstance(run, Run):
+    def _add(self, run: Run) -> None:
+        for place, name in enumerate(run.config.get(TEST_DOMAINS, ())):
+            key = _key(run.config, run.config[TRAIN_DOMAINS], name)
+            self.problems[key].add(labels.problem_key(run.config))
+            if run.counts:
                 self.accuracies[key].append((_progress(run), run.metrics.curves["test/domain_accuracy"][:, place]))
             elif run.state == DIVERGED:
                 self.diverged.add(key)
 
-    def score(self, run: AnyRun) -> None:
+    def score(self, run: Run) -> None:
         """Gives a finished run a curve: the mean over its left-out domains, each averaged over its replicas."""
-        if not isinstance(run, Run):
+        if not run.counts:
             return
         keys = _needed(run.config)
         self.serving.update(*(self.problems[key] for key in keys))
         if keys and all(self.accuracies[key] and key not in self.diverged for key in keys):
             by_domain = []
             for key in keys:
-                curves = [np.interp(_progress(run), *one, right=np.nan) for one in self.accuracies[key]]
+                curves = [np.interp(_progress(run), *replica, right=np.nan) for replica in self.accuracies[key]]
                 by_domain.append(mean_of_known(np.array(curves), 0))
             run.metrics.curves[LEFT_OUT_ACCURACY] = np.mean(by_domain, 0)
 
     def commands(self, run: Run, root: Path) -> dict[object, str]:
         """For the auxiliary runs that it lacks, by what they train, so that problems can share them."""
-        config, commands = run.config, {}
+        config = run.config
+        commands = {}
         for place, key in enumerate(_needed(config)):
             if not self.accuracies[key] and key not in self.diverged:
                 train = _as_typed(config, config[TRAIN_DOMAINS])
@@ -96,7 +98,9 @@ def _key(config: Config, train: Sequence[str], left_out: str) -> object:
     budget = next(((unit, config[unit]) for unit in ("rounds", "steps", "epochs") if config.get(unit)), None)
     method = config["algorithm"], labels.method_options(config), tuple(labels.tuned_values(config).items())
     sides = tuple(sorted(_as_typed(config, train))), *_as_typed(config, [left_out])
-    return labels.problem_name(config, with_domains=False), config.get("blue"), method, budget, sides
+    # Only like runs serve. A first stage differs with the domains that it was trained on.
+    likeness = tuple(item for item in sorted(config["likeness"].items()) if item[0] != "the first stage")
+    return labels.problem_name(config, with_domains=False), config.get("blue"), method, likeness, budget, sides
 
 
 def _as_typed(config: Config, names: Sequence[str]) -> list[str]:

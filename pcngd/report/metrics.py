@@ -1,70 +1,75 @@
-"""Turns `metrics.jsonl` into checked arrays. Pydantic parses and checks a line, and skips the keys not in use."""
+"""Turns a run's measurements into checked arrays. NaN stands for null."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import Annotated, Any, NotRequired, cast
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from pydantic import Field, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
 
 from pcngd.report.statistics import Array, mean_of_known, peak
 from pcngd.store.dynamics import rarest
 from pcngd.store.files import METRICS
 from pcngd.store.measures import RECALL_LEVELS, SELECTED_BY, SPLITS, Row
 
-Config = dict[str, Any]
-# What a list has one value for: the key of its names in config.json.
-CLASSES, CLIENTS, TRAIN_DOMAINS, TEST_DOMAINS = "classes", "client_names", "train_domain_names", "test_domain_names"
-COSINES, CONFUSION, PRECISIONS = "grad/cosine", "test/confusion", "test/precision_at_recall"
-# Curves that the report derives.
-FIRST_COSINES, BYTES = "grad/cosine[0]", "comm/bytes"
-MEAN_DOMAIN, WORST_DOMAIN = "test/mean_domain_accuracy", "test/worst_domain_accuracy"
-SHOTS = {"many": (101, np.inf), "medium": (20, 100), "few": (0, 19)}  # by a class's training examples
-OF_AN_ALGORITHM = ("rule/", "domains/")
-ANY_ROW = TypeAdapter(Row)
+SCORE_TITLES = {
+    "macro_recall": "macro recall",
+    "accuracy": "accuracy",
+    "macro_average_precision": "macro AP",
+    "macro_roc_auc": "macro ROC AUC",
+}
 
-NUMBER = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-TOTAL = Annotated[NUMBER, Field(ge=0)]
-SHARE = Annotated[NUMBER, Field(ge=-1e-6, le=1 + 1e-6)]
+Config = dict[str, Any]
+# The lists of names in config.json.
+CLASSES = "classes"
+CLIENTS = "client_names"
+TRAIN_DOMAINS = "train_domain_names"
+TEST_DOMAINS = "test_domain_names"
+
+CONFUSION = "test/confusion"
+PRECISIONS = "test/precision_at_recall"
+EPSILON = "privacy/epsilon"
+# Curves that the report derives.
+FIRST_COSINES = "grad/cosine[0]"
+BYTES = "comm/bytes"
+MEAN_DOMAIN = "test/mean_domain_accuracy"
+WORST_DOMAIN = "test/worst_domain_accuracy"
+SHOTS = {"many": (101, np.inf), "medium": (20, 100), "few": (0, 19)}  # by a class's training examples
 
 
 @dataclass(frozen=True)
 class Column:
-    entry: Any
+    """What a measure must be. An axis is a length, or the list in config.json that has a name for each entry."""
+
     axes: tuple[str | int, ...] = ()
-    required: bool = False
+    is_share: bool = False
+    is_required: bool = False
 
 
 CURVES = {
-    **{f"{split}/loss": Column(NUMBER, (CLASSES,), required=True) for split in SPLITS},
-    **{f"{split}/recall": Column(SHARE, (CLASSES,), required=True) for split in SPLITS},
-    **{f"{split}/{key}": Column(SHARE, required=True) for split in SPLITS for key in ("accuracy", "macro_recall")},
-    **dict.fromkeys(["test/macro_average_precision", "test/macro_roc_auc"], Column(SHARE)),
-    **dict.fromkeys(["shifted/valid_macro_recall", "shifted/test_macro_recall"], Column(SHARE)),
-    "shifted/test_recall": Column(SHARE, (CLASSES,)),
-    **dict.fromkeys(["epoch", "seconds", "examples", "shifted/tau"], Column(NUMBER)),
-    **dict.fromkeys(["grad/norm", "grad/projection"], Column(NUMBER, (CLASSES,))),
-    COSINES: Column(NUMBER, (CLASSES, CLASSES)),
+    **{f"{split}/{name}": Column(is_share=True) for split in ("valid", "test") for name in SCORE_TITLES},
+    **{f"{split}/loss": Column((CLASSES,), is_required=True) for split in SPLITS},
+    **{f"{split}/recall": Column((CLASSES,), is_share=True, is_required=True) for split in SPLITS},
+    **dict.fromkeys(["shifted/valid_macro_recall", "shifted/test_macro_recall"], Column(is_share=True)),
+    "shifted/test_recall": Column((CLASSES,), is_share=True),
+    **dict.fromkeys(["seconds", "examples", "shifted/tau"], Column()),
+    **dict.fromkeys(["grad/norm", "grad/projection", FIRST_COSINES], Column((CLASSES,))),
 }
-TOTALS = ("round", "comm/bytes_up", "comm/bytes_down", "comm/seconds")
+CLIENT_TOTALS = ("round", "comm/bytes_up", "comm/bytes_down", "comm/seconds")
 CLIENT_CURVES = {
-    **dict.fromkeys(TOTALS, Column(TOTAL, required=True)),
-    **dict.fromkeys(["clients/drift", "clients/selected", "clients/answered", "privacy/epsilon"], Column(TOTAL)),
-    "clients/worst_accuracy": Column(SHARE),
+    **dict.fromkeys([*CLIENT_TOTALS, "clients/drift", EPSILON], Column()),
+    "clients/worst_accuracy": Column(is_share=True),
 }
 DOMAIN_CURVES = {
-    "test/domain_accuracy": Column(SHARE, (TEST_DOMAINS,), required=True),
-    **dict.fromkeys(["train/domain_accuracy", "valid/domain_accuracy"], Column(SHARE, (TRAIN_DOMAINS,))),
+    "valid/domain_accuracy": Column((TRAIN_DOMAINS,), is_share=True),
+    "test/domain_accuracy": Column((TEST_DOMAINS,), is_share=True),
 }
-# Too large to keep for every step.
-DETAILS = {CONFUSION: Column(TOTAL, (CLASSES, CLASSES)), PRECISIONS: Column(SHARE, (RECALL_LEVELS,))}
+# These are too large to keep for every step.
+DETAILS = {CONFUSION: Column((CLASSES, CLASSES)), PRECISIONS: Column((RECALL_LEVELS,), is_share=True)}
 CLIENT_DETAILS = {
-    **dict.fromkeys(["clients/accuracy", "clients/test_accuracy"], Column(SHARE, (CLIENTS,))),
-    "clients/recall": Column(SHARE, (CLIENTS, CLASSES)),
+    **dict.fromkeys(["clients/accuracy", "clients/test_accuracy"], Column((CLIENTS,), is_share=True)),
+    "clients/recall": Column((CLIENTS, CLASSES), is_share=True),
 }
+OF_AN_ALGORITHM = ("rule/", "domains/")
 
 
 class Unusable(ValueError):
@@ -73,123 +78,99 @@ class Unusable(ValueError):
 
 @dataclass(frozen=True)
 class Metrics:
-    steps: tuple[int, ...]
-    curves: dict[str, Array]  # by step, then by class or domain where the measure has them
-    own: list[str]  # the curves that come from a user's measure or from the algorithm
-    details: dict[int, dict[str, Array]]  # at the last step and at the best on validation, by their place in `steps`
+    """The defaults stand for a run whose measurements do not count."""
 
-    @property
-    def confusion(self) -> Array:
-        """On the test split, at the last step."""
-        return self.details[len(self.steps) - 1][CONFUSION]
+    steps: tuple[int, ...] = (0,)
+    curves: dict[str, Array] = field(default_factory=dict)  # by step, then by class or domain
+    custom: Sequence[str] = ()  # the curves of a user's measures and scores, and of the algorithm
+    details: dict[int, dict[str, Array]] = field(default_factory=dict)  # at the last and the best place in `steps`
 
-    @property
-    def by_client(self) -> dict[str, Array]:
-        """`accuracy`, `test_accuracy`, and `recall` by class, at the last step."""
-        last = self.details[len(self.steps) - 1]
-        return {key.removeprefix("clients/"): last[key] for key in CLIENT_DETAILS if key in last}
+    def curve(self, key: str) -> Array:
+        """NaN where the run lacks the measure."""
+        if key in self.curves:
+            return self.curves[key]
+        return np.full(len(self.steps), np.nan)
 
 
-def read_metrics(folder: Path, config: Config) -> Metrics:
-    try:
-        with (folder / METRICS).open("rb", buffering=2**20) as file:
-            lines = [line for line in file if line.endswith(b"\n")]  # a crash may have cut the last one short
-    except OSError as error:
-        raise Unusable(f"{METRICS} cannot be read ({error.strerror})") from None
-    if not lines:
+def metrics_of(rows: Sequence[Row], config: Config) -> Metrics:
+    if not rows:
         raise Unusable(f"{METRICS} holds no measurement")
-    has_clients, has_domains = CLIENTS in config, TEST_DOMAINS in config
-    columns = _sized(CURVES | (CLIENT_CURVES if has_clients else {}) | (DOMAIN_CURVES if has_domains else {}), config)
-    own = _own_keys(lines, config)
-    parser = _parser(tuple(columns.items()), tuple(own))
-    rows: list[Row] = []
-    for number, line in enumerate(lines, start=1):
-        row = _parse(parser, line, number)
-        if rows and row["step"] <= rows[-1]["step"]:
-            raise Unusable(f"{METRICS}: line {number} is not the next measurement")
-        cosines = row.pop(COSINES, None)
-        rows.append(row | {FIRST_COSINES: cosines and cosines[0]})
-    columns[FIRST_COSINES] = Column(NUMBER, columns.pop(COSINES).axes[1:])
-    curves = {key: _array([row.get(key) for row in rows], column) for key, column in columns.items()}
-    own_curves = {key: curve for key in own if (curve := _own_curve([row.get(key) for row in rows])) is not None}
-
-    large = _sized(DETAILS | (CLIENT_DETAILS if has_clients else {}), config)
+    columns = dict(CURVES)
+    large_columns = dict(DETAILS)
+    if CLIENTS in config:
+        columns |= CLIENT_CURVES
+        large_columns |= CLIENT_DETAILS
+    if TEST_DOMAINS in config:
+        columns |= DOMAIN_CURVES
+    if not config.get("private"):
+        columns.pop(EPSILON, None)
+    for row in rows:
+        cosines = row.get("grad/cosine")
+        row[FIRST_COSINES] = cosines[0] if cosines and isinstance(cosines, list) else cosines
+    curves = {key: _array(rows, key, column, config) for key, column in columns.items()}
+    for key in set(CLIENT_TOTALS) & set(curves):
+        if not (curves[key] >= 0).all():
+            raise Unusable(f"{METRICS}: {key} is missing or negative")
     details = {}
     for place in {len(rows) - 1, peak(curves[SELECTED_BY])}:
-        row = _parse(_parser(tuple(large.items())), lines[place], place + 1)
-        details[place] = {key: _matrix(row.get(key), column) for key, column in large.items()}
-    curves = own_curves | curves | _derived(curves, config["class_counts"])
-    return Metrics(tuple(row["step"] for row in rows), curves, list(own_curves), details)
+        details[place] = {key: _array([rows[place]], key, column, config)[0] for key, column in large_columns.items()}
+    custom = _custom_curves(rows, config)
+    curves = custom | curves | _derived(curves, config["class_counts"])
+    return Metrics(tuple(row["step"] for row in rows), curves, list(custom), details)
 
 
-def in_brief(error: ValidationError) -> str:
-    """Its first finding, as in `test/accuracy: Input should be a valid number`."""
-    first = error.errors()[0]
-    return ": ".join([*map(str, first["loc"][:1]), first["msg"]])
+def _array(rows: Sequence[Row], key: str, column: Column, config: Config) -> Array:
+    shape = tuple(len(config[axis]) if isinstance(axis, str) else axis for axis in column.axes)
+    if column.is_required and not all(key in row for row in rows):
+        raise Unusable(f"{METRICS}: {key} is missing")
+    values = _numbers([row.get(key) for row in rows], shape)
+    if values is None or np.isinf(values).any():
+        expected = " by ".join(map(str, shape)) + " numbers" if shape else "a number"
+        raise Unusable(f"{METRICS}: {key} should be {expected}")
+    if column.is_share and (abs(values - 0.5) > 0.5 + 1e-6).any():
+        raise Unusable(f"{METRICS}: {key} should lie between 0 and 1")
+    return values
 
 
-def _sized(columns: Mapping[str, Column], config: Config) -> dict[str, Column]:
-    def size(axis: str | int) -> int:
-        return len(config[axis]) if isinstance(axis, str) else axis
-
-    return {key: Column(one.entry, tuple(map(size, one.axes)), one.required) for key, one in columns.items()}
-
-
-@cache
-def _parser(columns: tuple[tuple[str, Column], ...], unchecked: tuple[str, ...] = ()) -> TypeAdapter[Row]:
-    fields: dict[str, Any] = dict.fromkeys(unchecked, NotRequired[Any])
-    for key, column in columns:
-        kind = column.entry if key in TOTALS else column.entry | None
-        for size in reversed(column.axes):
-            kind = Annotated[list[kind], Field(min_length=int(size), max_length=int(size))]  # type: ignore[valid-type]
-        kind = kind | None if column.axes else kind
-        fields[key] = kind if column.required else NotRequired[kind]
-    fields["step"] = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
-    return TypeAdapter(cast(Any, TypedDict)("Row", fields))
-
-
-def _parse(parser: TypeAdapter[Row], line: bytes, number: int) -> Row:
+def _numbers(values: list[Any], shape: tuple[int, ...]) -> Array | None:
+    """None unless each value is null, or numbers of that shape."""
+    if all(value is None for value in values):
+        return np.broadcast_to(np.nan, (len(values), *shape))  # takes no memory, even for 1,000 by 1,000 classes
+    null = np.full(shape, np.nan)
     try:
-        return parser.validate_json(line)
-    except ValidationError as error:
-        raise Unusable(f"{METRICS}, line {number}: {in_brief(error)}") from None
-
-
-def _array(values: list[Any], column: Column) -> Array:
-    """By row. NaN stands for null."""
-    null = _matrix(None, column) if column.axes else None
-    return np.array([null if value is None else value for value in values], dtype=float)
-
-
-def _matrix(value: Any, column: Column) -> Array:
-    """A null one takes no memory: with 1,000 classes, every run's is null."""
-    return np.broadcast_to(np.nan, cast(Any, column.axes)) if value is None else np.array(value, dtype=float)
-
-
-def _own_keys(lines: Sequence[bytes], config: Config) -> list[str]:
-    last = _parse(ANY_ROW, lines[-1], len(lines))
-    return [key for key in last if key in config.get("own_measures", ()) or key.startswith(OF_AN_ALGORITHM)]
-
-
-def _own_curve(values: list[Any]) -> Array | None:
-    """None unless they are numbers, or lists of numbers that keep their length."""
-    known = [place for place, value in enumerate(values) if value is not None]
-    try:
-        array = np.array([values[place] for place in known], dtype=float)
+        array = np.array([null if value is None else value for value in values], dtype=float)
     except (ValueError, TypeError, OverflowError):
         return None
-    curve = np.full((len(values), *array.shape[1:]), np.nan)
-    curve[known] = array
-    return curve if array.size and array.ndim <= 2 else None
+    return array if array.shape[1:] == shape else None
+
+
+def _custom_curves(rows: Sequence[Row], config: Config) -> dict[str, Array]:
+    """Only those that are numbers, or lists of numbers that keep their length."""
+    of_user = set(config.get("own_measures", ()))
+    of_user |= {f"{split}/{name}" for split in ("valid", "test") for name in config.get("own_scores", ())}
+    curves = {}
+    for key in rows[-1]:
+        if key in of_user or key.startswith(OF_AN_ALGORITHM):
+            values = [row.get(key) for row in rows]
+            shape = next(((len(value),) for value in values if isinstance(value, list)), ())
+            curve = _numbers(values, shape)
+            if curve is not None and not np.isnan(curve).all():
+                curves[key] = curve
+    return curves
 
 
 def _derived(curves: dict[str, Array], counts: Sequence[int]) -> dict[str, Array]:
-    recall, sizes = curves["test/recall"], np.array(counts)
-    derived = {f"{split}/worst_recall": np.fmin.reduce(curves[f"{split}/recall"], 1) for split in ("valid", "test")}
-    derived["shifted/test_worst_recall"] = np.fmin.reduce(curves["shifted/test_recall"], 1)
-    derived["test/rare_recall"] = recall[:, rarest(counts)]
+    derived = {
+        "valid/worst_recall": np.fmin.reduce(curves["valid/recall"], 1),
+        "test/worst_recall": np.fmin.reduce(curves["test/recall"], 1),
+        "shifted/test_worst_recall": np.fmin.reduce(curves["shifted/test_recall"], 1),
+        "test/rare_recall": curves["test/recall"][:, rarest(counts)],
+        "train/rare_loss": curves["train/loss"][:, rarest(counts)],
+    }
+    sizes = np.array(counts)
     for name, (fewest, most) in SHOTS.items():
-        derived[f"test/{name}_shot_recall"] = mean_of_known(recall[:, (fewest <= sizes) & (sizes <= most)], 1)
+        members = (fewest <= sizes) & (sizes <= most)
+        derived[f"test/{name}_shot_recall"] = mean_of_known(curves["test/recall"][:, members], 1)
     if "round" in curves:
         derived[BYTES] = curves["comm/bytes_up"] + curves["comm/bytes_down"]
     if "test/domain_accuracy" in curves:

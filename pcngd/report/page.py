@@ -10,7 +10,8 @@ from pcngd.report.cautions import cautions
 from pcngd.report.comparisons import Across
 from pcngd.report.figures import Drawing
 from pcngd.report.labels import counted
-from pcngd.report.problems import Sweep
+from pcngd.report.sweep import Sweep
+from pcngd.report.wording import Bold
 
 MOST_LISTED_CLIENTS = 200
 
@@ -30,7 +31,7 @@ def page(
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"counted": counted, "base64": lambda content: base64.b64encode(content).decode()}
-    environment.tests["bold"] = lambda cell: isinstance(cell, page_tables.Bold)
+    environment.tests["bold"] = lambda cell: isinstance(cell, Bold)
     html = environment.get_template("page.html").render(
         sweep=sweep,
         title=sweep.folder.resolve().name,

@@ -1,25 +1,23 @@
-"""Groups a folder's runs: problems hold methods, which hold settings, which hold replicas."""
+"""Views of a problem's frame of runs, for the tables and the figures: its methods, and their settings."""
 
-import os
-import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 
-from pcngd.errors import BadInput, choose
+import numpy as np
+import pandas as pd
+
+from pcngd.errors import choose
 from pcngd.report import labels
-from pcngd.report.leave_one_out import FOLDER as AUXILIARY_FOLDER
-from pcngd.report.leave_one_out import Auxiliaries
 from pcngd.report.metrics import CLIENTS, TEST_DOMAINS, TRAIN_DOMAINS, Config
-from pcngd.report.runs import DEPTH_OF_A_RUN, AnyRun, LeftOut, Run, Trial, has_validation, read_runs
-from pcngd.report.selection import LEAVE_ONE_OUT, NO_VALIDATION, ORACLE, VALIDATION, Method, Selection, Setting, gather
-from pcngd.report.statistics import Array, Estimate, paired
+from pcngd.report.results import SELECTION_SCORE, VALIDATION, Selection, custom_scores
+from pcngd.report.runs import TRIAL, Run
+from pcngd.report.selection import rates_near_best, selected
+from pcngd.report.statistics import Array, Estimate, estimate, paired
 from pcngd.store.dynamics import rarest
 
-Replica = tuple[Config, AnyRun]
-MethodKey = tuple[str, tuple[str, ...]]  # the algorithm and its options
 # The results by which methods are compared, and their names in words. The first leads.
 COMPARED = {"macro_recall": "macro recall", "worst_recall": "worst-class recall", "accuracy": "accuracy"}
 COMPARED_ON_DOMAINS = {
@@ -29,6 +27,126 @@ COMPARED_ON_DOMAINS = {
 }
 
 
+class Setting:
+    """The runs that have all their tuned values in common."""
+
+    def __init__(self, rows: pd.DataFrame, selection: Selection) -> None:
+        first = rows.iloc[0]
+        self.selection = selection
+        self.number: int = first["setting"]
+        self.folder: Path = first["run"].folder.parent
+        self.tuned: dict[str, float] = first["tuned"]
+        self.competes: bool = first["competes"]
+        self.is_best: bool = first["best"]
+        self.is_best_shifted: bool = first["best_shifted"]
+        self.has_fewer_replicas: bool = first["fewer_replicas"]
+        self.diverged = int(first["diverged"])
+        self.rows = rows
+        self.results = rows[rows["counts"]]  # a row for each replica
+        self.runs: list[Run] = self.results["run"].tolist()
+        self.trials: list[Run] = [run for run in rows["run"] if run.state == TRIAL]
+        self.left_out: list[Run] = [run for run in rows["run"] if run.cause]
+
+    @property
+    def label(self) -> str:
+        shown = {name: value for name, value in self.tuned.items() if value or name not in labels.COMMON_TUNED}
+        return ", ".join(labels.in_words(shown))
+
+    @property
+    def seeds(self) -> set[int]:
+        return set(self.results["seed"])
+
+    def by_seed(self, result: str) -> dict[int, float]:
+        """Each replica's result. A τ that was never reached is infinite."""
+        return dict(zip(self.results["seed"], self.results[result], strict=True))
+
+    def estimate(self, result: str) -> Estimate:
+        return estimate(self.results[result])
+
+    def median(self, result: str) -> float:
+        """A replica that never reaches τ's threshold counts as slower than all that do."""
+        return float(np.median(self.results[result])) if self.runs else math.nan
+
+    @property
+    def reached_tau(self) -> int:
+        return int(np.isfinite(self.results["tau"]).sum())
+
+    @property
+    def trial_score(self) -> float:
+        """The highest validation macro recall of the first trial at this setting."""
+        return next(iter(self.rows["valid_peak"][self.rows["state"] == TRIAL]), math.nan)
+
+    @cached_property
+    def steps(self) -> list[int]:
+        """Those at which every replica that was still running was measured."""
+        measured = [run.metrics.steps for run in self.runs]
+        any_replicas = sorted(set().union(*measured))
+        return [step for step in any_replicas if all(step > steps[-1] or step in steps for steps in measured)]
+
+    def curves(self, key: str) -> Array:
+        """A measure by replica, by step and, where it has them, by class or domain."""
+        shape = next((run.metrics.curves[key].shape[1:] for run in self.runs if key in run.metrics.curves), ())
+        curves = np.full((len(self.runs), len(self.steps), *shape), math.nan)
+        for curve, run in zip(curves, self.runs, strict=True):
+            if key in run.metrics.curves:
+                is_shared = np.isin(run.metrics.steps, self.steps)
+                curve[np.isin(self.steps, run.metrics.steps)] = run.metrics.curves[key][is_shared]
+        return curves
+
+    def values(self, key: str, chosen: bool = False) -> Array:
+        """A measure by replica, at its last step or its chosen one."""
+        return np.array([run.metrics.curve(key)[self.selection.place(run) if chosen else -1] for run in self.runs])
+
+    def details(self, key: str) -> Array | None:
+        """A matrix or a series by replica, at its chosen step; None where that is not known."""
+        kept = [run.metrics.details.get(self.selection.place(run)) for run in self.runs]
+        values = np.array([details[key] for details in kept if details])
+        return values if all(kept) and not np.isnan(values).all() else None
+
+    def by_client(self, measure: str) -> Array:
+        """The final `accuracy`, `test_accuracy` or `recall` by replica, by client and, for recall, by class."""
+        return np.array([run.metrics.details[len(run.metrics.steps) - 1][f"clients/{measure}"] for run in self.runs])
+
+    def by_domain(self, chosen: bool = False) -> Array:
+        """Accuracy by replica and domain: the training domains' held-out examples, then the test domains."""
+        return np.hstack([self.values(f"{split}/domain_accuracy", chosen) for split in ("valid", "test")])
+
+
+class Method:
+    """An algorithm with its options, and every setting at which it was tried."""
+
+    def __init__(self, rows: pd.DataFrame, selection: Selection) -> None:
+        first = rows.iloc[0]
+        self.rows = rows
+        self.selection = selection
+        self.algorithm: str = first["algorithm"]
+        self.options: tuple[str, ...] = first["options"]  # in words
+        self.name: str = first["method"]  # with all its options
+        self.label: str = first["label"]  # without those that every method of the problem has
+        self.config: Config = first["run"].config  # of one of its runs
+        self.settings = [Setting(replicas, selection) for _, replicas in rows.groupby("setting")]
+        self.candidates = [setting for setting in self.settings if setting.competes]
+
+    @property
+    def best(self) -> Setting:
+        """Only a method with candidates has one."""
+        return next(setting for setting in self.candidates if setting.is_best)
+
+    @property
+    def best_shifted(self) -> Setting:
+        """The best for the scores after logit adjustment."""
+        return next(setting for setting in self.candidates if setting.is_best_shifted)
+
+    def best_for(self, result: str) -> Setting:
+        return self.best_shifted if result.removeprefix("chosen_").startswith("shifted_") else self.best
+
+    @cached_property
+    def rates_near_best(self) -> tuple[float, float]:
+        if self.selection.key != VALIDATION.key:
+            return math.nan, math.nan
+        return rates_near_best(self.rows)
+
+
 @dataclass(frozen=True)
 class Pair:
     first: Method
@@ -36,61 +154,54 @@ class Pair:
 
     def difference(self, result: str) -> Estimate:
         """Between their best settings, seed by seed."""
-        return paired(self.first.best.by_seed(result), self.second.best.by_seed(result))
+        return paired(self.first.best_for(result).by_seed(result), self.second.best_for(result).by_seed(result))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Problem:
     """Runs on the same data with the same network: only these are compared."""
 
     name: str
-    slug: str  # its name as a folder
     config: Config  # of one of its runs
-    methods: list[Method]  # each has a best setting
-    failed: list[Method]  # these have none
-    shared_options: tuple[str, ...]
-    threshold: float
+    runs: pd.DataFrame  # a row for each, with its results
+    threshold: float  # of τ
     selection: Selection
+    slug: str = ""  # its name as a folder
+    named_reference: Method | None = None  # by --reference
     missing_auxiliaries: dict[object, str] = field(default_factory=dict)  # their commands
 
-    @property
-    def classes(self) -> list[str]:
-        return list(self.config["classes"])
+    def __post_init__(self) -> None:
+        self.all_methods = [Method(rows, self.selection) for _, rows in self.runs.groupby("method", sort=False)]
+        self.methods = [method for method in self.all_methods if method.candidates]
+        self.failed = [method for method in self.all_methods if not method.candidates]
+        self.settings = [(method, setting) for method in self.all_methods for setting in method.settings]
+        self.classes: list[str] = self.config["classes"]
+        self.counts: list[int] = self.config["class_counts"]
+        self.rarest = rarest(self.counts)
+        # These three lists of names are empty where the runs have no clients or no domains.
+        self.clients: list[str] = self.config.get(CLIENTS, [])
+        self.train_domains: list[str] = self.config.get(TRAIN_DOMAINS, [])
+        self.test_domains: list[str] = self.config.get(TEST_DOMAINS, [])
+        self.compared = COMPARED_ON_DOMAINS if self.test_domains else COMPARED
 
-    @property
-    def counts(self) -> list[int]:
-        return list(self.config["class_counts"])
-
-    @property
-    def rarest(self) -> int:
-        return rarest(self.counts)
-
-    @property
-    def clients(self) -> list[str]:
-        """Their names; empty where the runs have none. So are the two lists of domains."""
-        return list(self.config.get(CLIENTS, ()))
+    def under(self, selection: Selection) -> "Problem":
+        """The same runs, selected in another way."""
+        return replace(self, runs=selected(self.runs, selection, self.threshold), selection=selection)
 
     @property
     def holdings(self) -> Array:
         """The training examples of each client and class."""
-        counts: Array = self.config["client_class_counts"]
-        return counts
+        return np.asarray(self.config["client_class_counts"])
 
     @property
-    def train_domains(self) -> list[str]:
-        return list(self.config.get(TRAIN_DOMAINS, ()))
+    def copies(self) -> dict[str, list[int]]:
+        """By split and class: the held-out examples that equal a training example. Older runs did not count them."""
+        configs = (run.config for run in self.runs["run"] if not run.stands_in)
+        return next((config["copies"] for config in configs if config.get("copies")), {})
 
     @property
-    def test_domains(self) -> list[str]:
-        return list(self.config.get(TEST_DOMAINS, ()))
-
-    @property
-    def settings(self) -> list[tuple[Method, Setting]]:
-        return [(method, setting) for method in self.methods + self.failed for setting in method.settings]
-
-    @property
-    def compared(self) -> dict[str, str]:
-        return COMPARED_ON_DOMAINS if self.test_domains else COMPARED
+    def shared_options(self) -> tuple[str, ...]:
+        return labels.shared_options([method.options for method in self.all_methods])
 
     @property
     def shown(self) -> dict[str, str]:
@@ -98,173 +209,44 @@ class Problem:
         repeated = "worst_domain_accuracy" if len(self.test_domains) == 1 else None
         return {result: name for result, name in self.compared.items() if result != repeated}
 
-    @property
+    @cached_property
+    def custom_scores(self) -> list[str]:
+        """The names of the results that come from the user's own scores."""
+        return list(dict.fromkeys(name for run in self.runs["run"] for name in custom_scores(run)))
+
+    @cached_property
     def ranking(self) -> list[Method]:
         """By the selection's score, if there is one. A method that has only survivors to show comes last."""
 
         def order(method: Method) -> tuple[bool, float]:
-            score = method.best.estimate(self.selection.result)
-            return method.best.diverged > 0, -score.mean if score.count else 0
+            return method.best.diverged > 0, -np.nan_to_num(method.best.estimate(SELECTION_SCORE).mean)
 
         return sorted(self.methods, key=order)
 
     @property
+    def reference(self) -> Method:
+        """Unless the user names one, the first in the ranking that has as many replicas as any."""
+        by_default = min(self.ranking, key=lambda method: (method.best.diverged > 0, method.best.has_fewer_replicas))
+        return self.named_reference or by_default
+
+    @property
     def pairs(self) -> list[Pair]:
-        """The higher in the ranking comes first, and so do the pairs of the leader."""
+        """Every pair, with the higher in the ranking first."""
         return [Pair(*methods) for methods in combinations(self.ranking, 2)]
 
+    @property
+    def reference_pairs(self) -> list[Pair]:
+        """The leader is taken minus each rival, and any other reference is taken from each."""
+        reference = self.reference
+        others = [method for method in self.ranking if method is not reference]
+        if reference is self.ranking[0]:
+            return [Pair(reference, other) for other in others]
+        return [Pair(other, reference) for other in others]
+
+    @property
+    def methods_by_name(self) -> dict[str, Method]:
+        """By label too."""
+        return {method.label: method for method in self.methods} | {method.name: method for method in self.methods}
+
     def method(self, name: str) -> Method:
-        """By its name or its label."""
-        known = {one.label: one for one in self.methods} | {one.name: one for one in self.methods}
-        return known[choose(name, known, "method")]
-
-
-@dataclass(frozen=True)
-class Sweep:
-    folder: Path
-    problems: list[Problem]
-    left_out: list[LeftOut]
-    auxiliary: Sequence[Run] = ()  # they serve to leave out one domain, and are in no problem
-
-    @property
-    def finished(self) -> int:
-        return sum(len(setting.runs) for problem in self.problems for _, setting in problem.settings)
-
-    @property
-    def trials(self) -> int:
-        return sum(len(setting.trials) for problem in self.problems for _, setting in problem.settings)
-
-    def relative(self, path: Path) -> str:
-        return os.path.relpath(path, self.folder)
-
-    @property
-    def missing_auxiliaries(self) -> list[str]:
-        """Their commands. Problems can share an auxiliary run."""
-        commands = {key: one for problem in self.problems for key, one in problem.missing_auxiliaries.items()}
-        return list(commands.values())
-
-
-def load(
-    folder: str | Path, threshold: float | None = None, jobs: int = 1, oracle: bool = False, leave_one_out: bool = False
-) -> Sweep:
-    """Reads every run below `folder`. `threshold` replaces the runs' own `tau_threshold`.
-
-    Problems with domains are selected on the test domains with `oracle`, and by auxiliary runs with `leave_one_out`.
-    """
-    root = Path(folder)
-    if not root.is_dir():
-        raise BadInput(f"{root} is not a folder; give the FolderName of a sweep.")
-    if oracle and leave_one_out:
-        raise BadInput("--oracle and --leave-one-out are two ways to select; give one.")
-    runs = read_runs(root, jobs)
-    if not runs:
-        raise BadInput(f"{root} holds no runs; give the FolderName of a sweep, or start one with PythonRunManager.sh.")
-    on_domains = ORACLE if oracle else LEAVE_ONE_OUT if leave_one_out else VALIDATION
-    if on_domains is not VALIDATION and not any(TEST_DOMAINS in (run.config or ()) for run in runs):
-        flag = "--oracle" if oracle else "--leave-one-out"
-        raise BadInput(f"{flag} selects among runs on domains, and no run in {root} has any; leave it out.")
-
-    groups, apart = _grouped(runs, root)
-    auxiliaries = Auxiliaries()
-    for run in runs:
-        auxiliaries.add(run)
-    for replicas in groups.values():
-        for _, run in replicas:
-            auxiliaries.score(run)
-
-    problems = []
-    for key, replicas in groups.items():
-        problem = _problem(replicas, threshold, on_domains)
-        if problem.selection is LEAVE_ONE_OUT and key in auxiliaries.serving and not problem.methods:
-            apart += [run for _, run in replicas]
-            continue
-        for _, setting in problem.settings:
-            apart += setting.left_out
-            if setting.runs:
-                problem.missing_auxiliaries.update(auxiliaries.commands(setting.runs[0], root))
-        problems.append(problem)
-    left_out = sorted((run for run in apart if isinstance(run, LeftOut)), key=lambda run: _natural(str(run.folder)))
-    return Sweep(root, _named(problems), left_out, [run for run in apart if isinstance(run, Run)])
-
-
-def _grouped(runs: list[AnyRun], root: Path) -> tuple[dict[object, list[Replica]], list[AnyRun]]:
-    """By problem, with trials last; and apart, the runs that are auxiliary or whose settings are unknown."""
-    groups: dict[object, list[Replica]] = defaultdict(list)
-    apart = []
-    for run in sorted(runs, key=lambda run: isinstance(run, Trial)):
-        if run.config is None or AUXILIARY_FOLDER in run.folder.relative_to(root).parts[:-DEPTH_OF_A_RUN]:
-            apart.append(run)
-            continue
-        key: object = labels.problem_key(run.config)
-        if isinstance(run, Trial) and run.stands_in:
-            name = labels.problem_name(run.config | {"valid_from": "none"})
-            key = next((other for other, own in groups.items() if labels.problem_name(own[0][0]) == name), key)
-        groups[key].append((run.config, run))
-    return groups, apart
-
-
-def _named(problems: list[Problem]) -> list[Problem]:
-    """In order, and each with a name of its own."""
-    problems = sorted(problems, key=lambda problem: _natural(problem.name))
-    names = labels.distinct([problem.name for problem in problems], "{} (data {})")
-    slugs = labels.distinct(list(map(labels.slug, names)))
-    return [
-        replace(problem, name=labels.with_warning(name, problem.selection.warning), slug=slug)
-        for problem, name, slug in zip(problems, names, slugs, strict=True)
-    ]
-
-
-def _problem(replicas: list[Replica], threshold: float | None, on_domains: Selection) -> Problem:
-    first = replicas[0][0]
-    selection = on_domains if TEST_DOMAINS in first else VALIDATION if has_validation(first) else NO_VALIDATION
-    if threshold is None:
-        threshold = Counter(config["tau_threshold"] for config, _ in replicas).most_common(1)[0][0]
-    by_method: dict[MethodKey, list[Replica]] = defaultdict(list)
-    for config, run in replicas:
-        by_method[config["algorithm"], labels.method_options(config)].append((config, run))
-    if selection is NO_VALIDATION:
-        by_method = {key: own for method in by_method.items() for key, own in _by_setting(*method).items()}
-    named = {", ".join([algorithm, *options]): (algorithm, options) for algorithm, options in by_method}
-    methods = []
-    for name, label in labels.short_names(named).items():
-        algorithm, options = named[name]
-        own = by_method[algorithm, options]
-        settings = _settings(own, threshold, selection)
-        methods.append(Method(algorithm, name, label, settings, own[0][0], selection, options))
-    methods.sort(key=_method_order)
-    shared = labels.shared_options([method.options for method in methods])
-    finished, failed = [one for one in methods if one.candidates], [one for one in methods if not one.candidates]
-    return Problem(labels.problem_name(first), "", first, finished, failed, shared, threshold, selection)
-
-
-def _by_setting(method: MethodKey, replicas: list[Replica]) -> dict[MethodKey, list[Replica]]:
-    """Where nothing can be chosen, each setting is a method. A search's trials stay with its winner."""
-    names = labels.varying(labels.tuned_values(config) for config, run in replicas if not isinstance(run, Trial))
-    methods: dict[MethodKey, list[Replica]] = defaultdict(list)
-    winners: dict[object, MethodKey] = {}
-    for config, run in replicas:
-        values = {name: value for name, value in labels.tuned_values(config).items() if name in names}
-        key = method[0], (*method[1], *labels.in_words(values))
-        winner = winners.setdefault(tuple((values | {"LR": 0}).items()), key)
-        methods[winner if isinstance(run, Trial) else key].append((config, run))
-    return methods
-
-
-def _settings(replicas: list[Replica], threshold: float, selection: Selection) -> list[Setting]:
-    grouped: dict[tuple[tuple[tuple[str, float], ...], Path], list[AnyRun]] = defaultdict(list)
-    for config, run in replicas:
-        # One setting lies in several folders where its trials stand in for it, and where each second stage names its
-        # own replica of the first.
-        is_scattered = selection is NO_VALIDATION or labels.first_stage(config) != config.get("init_from")
-        grouped[tuple(labels.tuned_values(config).items()), Path() if is_scattered else run.folder.parent].append(run)
-    return [gather(runs, dict(tuned), threshold, selection) for (tuned, _), runs in sorted(grouped.items())]
-
-
-def _method_order(method: Method) -> tuple[object, ...]:
-    work = method.config["local_epochs"] or 1, method.config["local_steps"] or 1
-    return labels.rule_order(method.config), method.algorithm, work, len(method.options), method.options
-
-
-def _natural(text: str) -> str:
-    """Sorts imbalance 7 before imbalance 60, and 100 clients before 1,000 clients."""
-    return re.sub(r"\d[\d,]*(?= client)|\d+", lambda digits: digits[0].replace(",", "").zfill(12), text)
+        return self.methods_by_name[choose(name, self.methods_by_name, "method")]

@@ -4,7 +4,8 @@ import math
 import os
 import re
 import zipfile
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -20,62 +21,52 @@ from pcngd.report.metrics import (
     Config,
     Metrics,
     Unusable,
-    in_brief,
-    read_metrics,
+    metrics_of,
 )
 from pcngd.report.parallel import map_in_processes
 from pcngd.store import files
 from pcngd.store.files import DIVERGED, FINISHED, UNFINISHED
+from pcngd.store.finished import Finished, read_finished
 from pcngd.store.measures import SELECTED_BY
 from pcngd.store.plan import FAILED, PLAN, Plan
 
-STOPPED_EARLY, TRIAL = "stopped early", "trial"
-DAMAGED, MISMATCHED, NOT_STARTED = "damaged", "mismatched", "not started"
+# The states of a run, besides those of status.json.
+STOPPED_EARLY = "stopped early"
+TRIAL = "trial"  # of a search, at a rate that has not won; it has done its job wherever it stopped
+DAMAGED = "damaged"
+MISMATCHED = "mismatched"
+NOT_STARTED = "not started"
+LEFT_BEHIND = "left behind"
 DEPTH_OF_A_RUN = 4  # FolderName/data/network/rule/Sample1
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Run:
     folder: Path
-    config: Config
-    metrics: Metrics
-    state: str = FINISHED  # or stopped early
-    cut_files: tuple[str, ...] = ()  # of weights, which the scores do not need
+    state: str = FINISHED
+    cause: str = ""  # why it is left out
+    config: Config = field(default_factory=dict)  # empty where it cannot be read
+    metrics: Metrics = field(default_factory=Metrics)
+    diverged_at: int | None = None  # a trial has this too, and so has a finished run whose extension diverged
+    stands_in: bool = False  # a trial with validation data, for runs that have none
+    chosen_for: Sequence[str] = ()  # the scores for which a search chose its rate: plain, shifted or both
+    cautions: list[str] = field(default_factory=list)
 
     @property
-    def seed(self) -> int:
-        return int(self.config["seed"])
+    def counts(self) -> bool:
+        """Whether it enters the averages."""
+        return self.state in (FINISHED, STOPPED_EARLY)
 
     @property
     def budget(self) -> int:
         """The steps that it was allowed."""
         return int(self.config["budget"]) if self.state == STOPPED_EARLY else self.metrics.steps[-1]
 
-
-@dataclass(frozen=True)
-class Trial:
-    """A run of a search at a rate that has not won. It has done its job wherever it stopped."""
-
-    folder: Path
-    config: Config
-    steps: int
-    score: float  # its highest validation macro recall; NaN if it diverged or has not begun
-    diverged: bool
-    stands_in: bool = False  # for runs without validation data
-    state: str = TRIAL
+    def leave_out(self, state: str, cause: str) -> None:
+        self.state = state
+        self.cause = cause
 
 
-@dataclass(frozen=True)
-class LeftOut:
-    """A run that is in no average."""
-
-    folder: Path
-    state: str
-    cause: str
-    config: Config | None = None
-
-
-AnyRun = Run | Trial | LeftOut
 Names = Annotated[list[str], Field(min_length=1)]
 Counts = list[Annotated[int, Field(ge=0, lt=2**53)]]
 
@@ -104,7 +95,11 @@ class _Config(BaseModel, strict=True, allow_inf_nan=False):
     first_steps: int | None
     named: Annotated[dict[Literal["data", "network", "rule"], list[str]], Field(min_length=3)]
     tuned: list[str]
+    likeness: dict[str, str]
     own_measures: list[str] = []
+    own_scores: list[str] = []
+    data_cautions: list[str] = []
+    copies: dict[str, Counts] | None = None
     classes: Names
     class_counts: Counts
     client_names: Names = []
@@ -113,112 +108,122 @@ class _Config(BaseModel, strict=True, allow_inf_nan=False):
     test_domain_names: Names = []
 
 
-def read_runs(root: Path, jobs: int) -> list[AnyRun]:
-    """Also the runs that a plan names and that never started."""
-    folders, homes, missing = _walk(root)
-    found = set(map(os.path.realpath, folders))
-    trials: dict[str, bool] = {}
-    for home in [*homes, *(one for one in root.resolve().parents[:DEPTH_OF_A_RUN] if (one / PLAN).exists())]:
+def read_runs(root: Path, jobs: int) -> list[Run]:
+    """Every run below `root`, and also those that a plan names and that never started."""
+    folders, plan_folders, missing = _walk(root)
+    runs = {folder.resolve(): Run(folder) for folder in folders}
+    plans_above = [folder for folder in root.resolve().parents[:DEPTH_OF_A_RUN] if (folder / PLAN).exists()]
+    for home in plan_folders + plans_above:
         try:
             plan = Plan(home)
         except BadInput:
-            missing.append(LeftOut(home / PLAN, DAMAGED, "delete it, and the sweep's command writes it again"))
+            missing.append(Run(home / PLAN, DAMAGED, "delete it, and the sweep's command writes it again"))
             continue
-        trials |= _trials(plan)
+        for folder, stands_in in plan.trials().items():
+            if run := runs.get(folder.resolve()):
+                run.state = TRIAL
+                run.stands_in = stands_in
+        for folder, reason in plan.left_behind().items():
+            if run := runs.get(folder.resolve()):
+                run.leave_out(LEFT_BEHIND, reason)
         for name, entry in plan.runs.items():
             folder = home / name
-            if os.path.realpath(folder) not in found and (home in homes or folder.is_relative_to(root.resolve())):
+            if run := runs.get(folder.resolve()):
+                run.chosen_for = entry.get("chosen_for", ())
+            elif home in plan_folders or folder.is_relative_to(root.resolve()):
                 state = FAILED if entry.get("crashed") else NOT_STARTED
-                missing.append(LeftOut(folder, state, f"{entry.get('label', name)}; the sweep's command runs it"))
-    tasks = [(folder, trials.get(os.path.realpath(folder))) for folder in folders]
-    return [*map_in_processes(_read, tasks, jobs), *missing]
+                cause = f"{entry.get('label', name)}; the sweep's command runs it, and `python -m pcngd drop` drops it"
+                missing.append(Run(folder, state, cause))
+    return map_in_processes(_read, list(runs.values()), jobs) + missing
 
 
-def _walk(root: Path) -> tuple[list[Path], list[Path], list[LeftOut]]:
-    """The runs' folders, the plans' folders, and those that cannot be read."""
-    runs, homes, visited = [], [], set()
+def _walk(root: Path) -> tuple[list[Path], list[Path], list[Run]]:
+    """The runs' folders, the plans' folders, and the folders that cannot be read."""
+    run_folders = []
+    plan_folders = []
+    visited = set()
     errors: list[OSError] = []
     for place, folders, names in os.walk(root, onerror=errors.append, followlinks=True):
-        folder, real = Path(place), os.path.realpath(place)
+        folder = Path(place)
         folders.sort(key=lambda name: (len(name), name))  # Sample2 before Sample10
-        named_as_run = re.fullmatch(r"Sample\d+", folder.name) and (folder != root or files.CONFIG in names)
-        if real in visited:
+        is_named_as_run = re.fullmatch(r"Sample\d+", folder.name) and (folder != root or files.CONFIG in names)
+        if folder.resolve() in visited:
             folders.clear()
-        elif named_as_run or files.METRICS in names:
+        elif is_named_as_run or files.METRICS in names:
             folders.clear()
-            runs.append(folder)
+            run_folders.append(folder)
         elif PLAN in names:
-            homes.append(folder)
-        visited.add(real)
-    unread = [LeftOut(Path(one.filename), DAMAGED, f"the folder cannot be read ({one.strerror})") for one in errors]
-    return runs, homes, unread
+            plan_folders.append(folder)
+        visited.add(folder.resolve())
+    unread = [Run(Path(error.filename), DAMAGED, f"the folder cannot be read ({error.strerror})") for error in errors]
+    return run_folders, plan_folders, unread
 
 
-def _trials(plan: Plan) -> dict[str, bool]:
-    """Their folders, and whether each stands in for runs without validation data; then even the winner is a trial.
-
-    They include the other replicas of a rate that won an earlier search, but no run that a sweep asks for.
-    """
-    trials = {}
-    for key, search in plan.searches.items():
-        winner = search.get("winner") and f"{search['winner']:g}"
-        for rate, name in search["trials"].items():
-            stands_in = Path(name).parts[0] != Path(key).parts[0]
-            if stands_in:
-                trials[plan.root / name] = True
-            elif rate != winner:
-                trials |= dict.fromkeys((plan.root / name).parent.glob("Sample*"), False)
-    asked_for = {plan.root / name for name in plan.runs}
-    return {os.path.realpath(folder): stands_in for folder, stands_in in trials.items() if folder not in asked_for}
-
-
-def _read(task: tuple[Path, bool | None]) -> AnyRun:
-    folder, stands_in = task  # None: it is no trial
-    config = None
+def _read(run: Run) -> Run:
     try:
-        config = _checked(files.read_config(folder))
-        if not (folder / files.STATUS).exists():
-            raise Unusable(f"{files.STATUS} is missing")
-        status = files.read_status(folder)
-        if stands_in is not None:
-            return replace(_trial(folder, config, status["state"], status["step"]), stands_in=stands_in)
-        if status["state"] == DIVERGED:
-            return LeftOut(folder, DIVERGED, f"it diverged at step {status['step']}", config)
-        if status["state"] == UNFINISHED:
-            return LeftOut(folder, UNFINISHED, "it was stopped or is still running; its command resumes it", config)
-        metrics = _finished_metrics(folder, config, status["step"])
-        weights = [folder / name for name in (files.WEIGHTS, files.BEST)]
-        cut = tuple(path.name for path in weights if path.exists() and not zipfile.is_zipfile(path))
-        return Run(folder, config, metrics, STOPPED_EARLY if status.get("stopped_early") else FINISHED, cut)
+        run.config = _checked(files.read_config(run.folder))
+        if run.state != LEFT_BEHIND:
+            _read_outcome(run)
     except (Unusable, BadInput, OSError, RecursionError) as error:
         # The runner's messages go on to advise on resuming, and the list already names the folder.
         cause = error.finding if isinstance(error, files.Damaged) else str(error)
-        cause = cause.removeprefix(f"{folder}{os.sep}").replace(f"{folder} has", "it has")
-        return LeftOut(folder, DAMAGED, cause, config)
+        cause = cause.removeprefix(f"{run.folder}{os.sep}").replace(f"{run.folder} has", "it has")
+        run.leave_out(DAMAGED, cause)
+    return run
 
 
-def _trial(folder: Path, config: Config, state: str, step: int) -> Trial:
-    if state == DIVERGED or (state == UNFINISHED and not step):
-        return Trial(folder, config, step, math.nan, state == DIVERGED)
-    metrics = _finished_metrics(folder, config, step) if state == FINISHED else read_metrics(folder, config)
-    return Trial(folder, config, metrics.steps[-1], float(np.fmax.reduce(metrics.curves[SELECTED_BY])), False)
+def _read_outcome(run: Run) -> None:
+    if not (run.folder / files.STATUS).exists():
+        raise Unusable(f"{files.STATUS} is missing")
+    status = files.read_status(run.folder)
+    if status["state"] == DIVERGED:
+        run.diverged_at = status["step"]
+    if run.state == TRIAL:
+        if status["step"] and status["state"] != DIVERGED:
+            run.metrics = metrics_of(files.read_metrics(run.folder), run.config)
+    elif finished := read_finished(run.folder):
+        _read_results(run, finished)
+        if status["state"] != FINISHED:
+            run.cautions.append(
+                f"{run.folder} counts as it finished at step {finished.status['step']:,}, since its extension to a "
+                f"larger budget {'diverged' if status['state'] == DIVERGED else 'is unfinished'}."
+            )
+    elif status["state"] == DIVERGED:
+        run.leave_out(DIVERGED, f"it diverged at step {status['step']}")
+    else:
+        run.leave_out(UNFINISHED, "it was stopped or is still running; its command resumes it")
 
 
-def _finished_metrics(folder: Path, config: Config, last_step: int) -> Metrics:
-    metrics = read_metrics(folder, config)
-    if metrics.steps[0] != 0 or metrics.steps[-1] != last_step:
-        raise Unusable(f"{files.METRICS} covers steps {metrics.steps[0]} to {metrics.steps[-1]}, not 0 to {last_step}")
-    for key in ("test/macro_recall", MEAN_DOMAIN, *([SELECTED_BY] if has_validation(config) else [])):
-        if key in metrics.curves and math.isnan(metrics.curves[key][-1]):
+def _read_results(run: Run, finished: Finished) -> None:
+    run.config = _checked(finished.config)
+    run.metrics = metrics_of(finished.rows, run.config)
+    if finished.status.get("stopped_early"):
+        run.state = STOPPED_EARLY
+    needed = ["test/macro_recall"]
+    if has_validation(run.config):
+        needed.append(SELECTED_BY)
+    if TEST_DOMAINS in run.config:
+        needed.append(MEAN_DOMAIN)
+    for key in needed:
+        if math.isnan(run.metrics.curves[key][-1]):
             raise Unusable(f"{files.METRICS} has no {key} at the last step")
-    return metrics
+    for path in (run.folder / files.WEIGHTS, run.folder / files.BEST):
+        if path.exists() and not zipfile.is_zipfile(path):
+            run.cautions.append(f"{path} is cut short. The run's scores count, but those weights cannot be loaded.")
 
 
 def has_validation(config: Config) -> bool:
     return config.get("valid_from") != "none"
 
 
+def in_brief(error: ValidationError) -> str:
+    """Its first finding, as in `LR: Input should be a valid number`."""
+    first = error.errors()[0]
+    return ": ".join([*map(str, first["loc"][:1]), first["msg"]])
+
+
 def _checked(config: Config) -> Config:
+    config.setdefault("likeness", {})
     try:
         _Config.model_validate(config)
     except ValidationError as error:
@@ -233,8 +238,8 @@ def _checked(config: Config) -> Config:
     if wrong:
         raise Unusable(f"{files.CONFIG}: {wrong[0]} is missing or has the wrong type")
     classes = len(config["classes"])
-    if len(config["class_counts"]) != classes:
-        raise Unusable(f"{files.CONFIG}: class_counts does not have one count for each class")
+    if any(len(counts) != classes for counts in [config["class_counts"], *(config.get("copies") or {}).values()]):
+        raise Unusable(f"{files.CONFIG}: class_counts or copies does not have one count for each class")
     if CLIENTS in config:
         if list(map(len, config["client_class_counts"])) != [classes] * len(config[CLIENTS]):
             raise Unusable(f"{files.CONFIG}: client_class_counts does not have one count for each client and class")

@@ -13,14 +13,14 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from pcngd.config.checks import is_pretrained
 from pcngd.config.options import spelling
 from pcngd.report import labels
-from pcngd.report.metrics import in_brief
-from pcngd.report.problems import Problem, Sweep
-from pcngd.report.runs import DAMAGED, DEPTH_OF_A_RUN, LeftOut, Names
-from pcngd.report.selection import Method
+from pcngd.report.problems import Method, Problem
+from pcngd.report.runs import DAMAGED, DEPTH_OF_A_RUN, Names, Run, in_brief
 from pcngd.report.statistics import Estimate, estimate, mean_of_known
+from pcngd.report.sweep import Sweep
 from pcngd.store import files
 
-FOLDER, FORMAT = "shifts", 1
+FOLDER = "shifts"
+FORMAT = 1
 SHIFTS = ("diversity", "correlation")
 
 
@@ -50,13 +50,9 @@ class Shift(BaseModel, strict=True, allow_inf_nan=False):
     correlation: Reading
     correlation_interval: Interval
 
-    @property
-    def values(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in SHIFTS}
-
-    @property
-    def intervals(self) -> dict[str, tuple[float, ...]]:
-        return {name: tuple(getattr(self, f"{name}_interval")) for name in SHIFTS}
+    def reading(self, name: str) -> tuple[float, ...]:
+        """The shift of that name, and the two ends of its interval."""
+        return getattr(self, name), *getattr(self, f"{name}_interval")
 
     def is_about(self, problem: Problem) -> bool:
         """It has the problem's data and training domains, and some or all of its test domains."""
@@ -112,15 +108,13 @@ class ShiftStudy:
         return labels.short_names({method.name: (method.algorithm, method.options) for method in methods})
 
 
-def shift_studies(sweep: Sweep) -> tuple[list[ShiftStudy], list[LeftOut]]:
+def shift_studies(sweep: Sweep) -> tuple[list[ShiftStudy], list[Run]]:
     """Also the shift files that are in none: damaged, or about no problem."""
     problems = [problem for problem in sweep.problems if problem.test_domains]
     homes = {sweep.folder, *(_home(sweep, problem) for problem in problems)} if problems else set()
     read = list(map(_read, sorted(path for home in homes for path in (home / FOLDER).glob("*.json"))))
-    shifts, left_out = (
-        [one for one in read if isinstance(one, Shift)],
-        [one for one in read if isinstance(one, LeftOut)],
-    )
+    shifts = [file for file in read if isinstance(file, Shift)]
+    left_out = [file for file in read if isinstance(file, Run)]
     about = {problem: [shift for shift in shifts if shift.is_about(problem)] for problem in problems}
     families: dict[str, list[Problem]] = {}
     for problem in problems:
@@ -139,21 +133,23 @@ def shift_studies(sweep: Sweep) -> tuple[list[ShiftStudy], list[LeftOut]]:
         ShiftStudy(labels.with_warning(name, splits[0].problem.selection.warning), slug, splits)
         for slug, (name, splits) in zip(slugs, found.items(), strict=True)
     ]
-    used = {shift.path for own in about.values() for shift in own}
+    used = {shift.path for fitting in about.values() for shift in fitting}
     cause = "no run has its data, data options, training domains and test domains"
-    return studies, left_out + [LeftOut(shift.path, "unused", cause) for shift in shifts if shift.path not in used]
+    return studies, left_out + [Run(shift.path, "unused", cause) for shift in shifts if shift.path not in used]
 
 
-def _read(path: Path) -> Shift | LeftOut:
+def _read(path: Path) -> Shift | Run:
     try:
         content = files.read_object(path, "format")
         if content["format"] != FORMAT:
-            return LeftOut(path, DAMAGED, f"it has format {content['format']}, and this version reads format {FORMAT}")
+            return Run(path, DAMAGED, f"it has format {content['format']}, and this version reads format {FORMAT}")
         return Shift.model_validate(content | {"path": path})
     except files.Damaged as error:
-        return LeftOut(path, DAMAGED, error.finding.replace(str(path), "it"))
-    except (ValidationError, RecursionError) as error:
-        return LeftOut(path, DAMAGED, in_brief(error) if isinstance(error, ValidationError) else str(error))
+        return Run(path, DAMAGED, error.finding.replace(str(path), "it"))
+    except ValidationError as error:
+        return Run(path, DAMAGED, in_brief(error))
+    except RecursionError as error:
+        return Run(path, DAMAGED, str(error))
 
 
 def _home(sweep: Sweep, problem: Problem) -> Path:
@@ -163,10 +159,10 @@ def _home(sweep: Sweep, problem: Problem) -> Path:
 
 
 def _splits(sweep: Sweep, problem: Problem, shifts: list[Shift], features: str | None) -> Iterator[Split]:
-    own = [shift for shift in shifts if shift.features == features]
-    if not any(len(shift.test_domains) == len(problem.test_domains) for shift in own):
+    fitting = [shift for shift in shifts if shift.features == features]
+    if not any(len(shift.test_domains) == len(problem.test_domains) for shift in fitting):
         yield Split(problem, problem.test_domains, problem.methods, None, _command(sweep, problem, features))
-    for shift in own:
+    for shift in fitting:
         yield Split(problem, shift.test_domains, problem.methods, shift, "")
 
 
@@ -187,7 +183,7 @@ def _each_once(splits: list[Split]) -> list[Split]:
     """Where several problems hold a file's test domains, a method counts once: from the one with the fewest others."""
     seen = set()
     kept = {}
-    for split in sorted(splits, key=lambda one: len(one.problem.test_domains)):
+    for split in sorted(splits, key=lambda split: len(split.problem.test_domains)):
         place = split.shift.path if split.shift else split
         if methods := [method for method in split.methods if (place, method.name) not in seen]:
             seen |= {(place, method.name) for method in methods}

@@ -1,14 +1,16 @@
 """Compares runs that differ only in K, the number of clients, and H, the local steps of a round."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from pcngd.report import labels
-from pcngd.report.problems import Problem, Sweep
-from pcngd.report.selection import Method, Setting
+from pcngd.report.problems import Method, Problem, Setting
+from pcngd.report.results import SELECTION_SCORE
+from pcngd.report.sweep import Sweep
+
+Family = list[tuple[Problem, Method, int]]  # each with its H
 
 
 @dataclass(frozen=True)
@@ -53,45 +55,45 @@ class Speedup:
         return f"{base} has {self.goal} at step 0; raise --threshold."
 
 
-def speedups(sweep: Sweep, goal: tuple[str, Callable[[Setting], float]] | None = None) -> list[Speedup]:
-    """One for each rule that ran with several K or H. The steps are τ, unless `goal` names and counts others."""
-    families: dict[object, list[tuple[Problem, Method, int]]] = {}
+def speedups(sweep: Sweep) -> list[Speedup]:
+    """One for each rule that ran with several K or H. The steps are τ."""
+    families: dict[object, Family] = {}
     for problem in sweep.problems:
-        for method in problem.methods + problem.failed:
+        for method in problem.all_methods:
             if steps := labels.local_steps(method.config):
                 key = labels.problem_key(problem.config)[:-1], problem.threshold, _rule(method)
                 families.setdefault(key, []).append((problem, method, steps))
     found = [family for family in families.values() if len(family) > 1]
-    names = [f"{labels.problem_name(one.config, with_clients=False)}: {_rule(rule)}" for (one, rule, _), *_ in found]
-    names = labels.distinct(names, "{} (data {})")
+    names = labels.distinct([_name(family) for family in found], "{} (data {})")
     slugs = labels.distinct([labels.slug(f"speedup {name}") for name in names])
-    return [_speedup(*parts, goal) for parts in zip(names, slugs, found, strict=True)]
+    return list(map(_speedup, names, slugs, found))
 
 
-def _speedup(
-    name: str, slug: str, family: list[tuple[Problem, Method, int]], goal: tuple[str, Callable[[Setting], float]] | None
-) -> Speedup:
+def _name(family: Family) -> str:
+    problem, method, _ = family[0]
+    return f"{labels.problem_name(problem.config, with_clients=False)}: {_rule(method)}"
+
+
+def _speedup(name: str, slug: str, family: Family) -> Speedup:
     points = []
     for problem, method, local_steps in family:
-        setting, steps = None, math.inf
-        if method.candidates:
-            setting = min(method.candidates, key=goal[1]) if goal else _fastest_on_validation(method)
-            steps = goal[1](setting) if goal else setting.median_tau
+        setting = _fastest_on_validation(method)
+        steps = setting.median("tau") if setting else math.inf
         points.append(Point(len(problem.clients), local_steps, setting, steps))
-    words = goal[0] if goal else f"a test macro recall of {family[0][0].threshold:g}"
-    return Speedup(name, slug, words, sorted(points, key=lambda point: (point.clients, point.local_steps)))
+    points.sort(key=lambda point: (point.clients, point.local_steps))
+    return Speedup(name, slug, f"a test macro recall of {family[0][0].threshold:g}", points)
 
 
-def _fastest_on_validation(method: Method) -> Setting:
+def _fastest_on_validation(method: Method) -> Setting | None:
     """The LR that ends highest is seldom the one that gets there first. A tie goes to the higher score."""
 
-    def slowness(setting: Setting) -> tuple[float, float]:
-        taus = dict(zip(setting.seeds, setting.taus("valid"), strict=True))
-        return float(np.median([taus[seed] for seed in method.shared_seeds or taus])), -method.score(setting).mean
+    def slowness(setting: Setting) -> tuple[float, float, bool]:
+        return setting.median("valid_tau"), -np.nan_to_num(setting.estimate(SELECTION_SCORE).mean), not setting.is_best
 
-    return min(method.candidates, key=slowness)
+    return min(method.candidates, key=slowness, default=None)
 
 
 def _rule(method: Method) -> str:
     """Its name without H."""
-    return ", ".join([method.algorithm, *(one for one in method.options if not one.startswith("local steps "))])
+    work = [option for option in method.options if option.startswith("local steps ")]
+    return labels.method_name(method.algorithm, method.options, without=work)

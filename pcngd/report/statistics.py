@@ -1,12 +1,10 @@
 """Means over replicas, and how sure they are. NaN stands for an undefined value, and is left out."""
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 Array = NDArray[np.float64]
 CONFIDENCE = 0.95
@@ -21,7 +19,9 @@ class Estimate:
     @property
     def interval(self) -> tuple[float, float]:
         """Student's t interval for the mean."""
-        margin = self.error * float(stdtrit(self.count - 1, (1 + CONFIDENCE) / 2)) if self.count > 1 else math.nan
+        from scipy.special import stdtrit  # only now: the table that ends a sweep has no intervals
+
+        margin = self.error * float(stdtrit(self.count - 1, (1 + CONFIDENCE) / 2))
         return self.mean - margin, self.mean + margin
 
     @property
@@ -43,14 +43,14 @@ def peak(curve: Array) -> int:
 
 def band(values: Array) -> tuple[Array, Array]:
     """The mean over the first axis, the replicas, and its standard error."""
-    mean, count = mean_of_known(values, 0), (~np.isnan(values)).sum(0)
+    mean = mean_of_known(values, 0)
+    count = (~np.isnan(values)).sum(0)
     with np.errstate(all="ignore"):
         return mean, np.sqrt(mean_of_known((values - mean) ** 2, 0) / (count - 1))
 
 
-def estimate(values: Iterable[float] | Mapping[int, float]) -> Estimate:
-    """Takes plain values, or values by seed."""
-    array = np.fromiter(values.values() if isinstance(values, Mapping) else values, float)
+def estimate(values: Iterable[float]) -> Estimate:
+    array = np.fromiter(values, float)
     mean, error = band(array)
     return Estimate(float(mean), float(error), int((~np.isnan(array)).sum()))
 

@@ -1,39 +1,36 @@
-"""The CSV files. A column keeps its name and its meaning: a bare score is the last step's."""
+"""The CSV files, as frames. A column keeps its name and its meaning: a bare score is the last step's."""
 
 import csv
-import io
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pcngd.report.cautions import method_cautions, pair_caution, partly_measured, unequal_budgets
+import pandas as pd
+
+from pcngd.report.cautions import pair_caution, setting_cautions
 from pcngd.report.comparisons import Across
 from pcngd.report.labels import tuned_names
-from pcngd.report.problems import Problem, Sweep
-from pcngd.report.selection import (
+from pcngd.report.problems import Method, Problem
+from pcngd.report.results import (
     CHOSEN,
     CLIENT_SCORES,
     COSTS_OF_TAU,
     DOMAIN_SCORES,
+    DROPS,
+    LEAVE_ONE_OUT,
+    ORACLE,
     SCORES,
     SELECTION_SCORE,
-    SETBACKS,
     SHIFTED_SCORES,
-    SPENT,
-    Method,
-    Setting,
+    VALIDATION,
 )
+from pcngd.report.runs import STOPPED_EARLY
 from pcngd.report.shifts import SHIFTS
 from pcngd.report.statistics import Array, Estimate, band
+from pcngd.report.sweep import Sweep
 
 Row = dict[str, Any]
-DROPS = [f"{name}{part}" for name in SETBACKS for part in ("", "_steps")]
-# The columns that summary.csv began with keep their places, and newer ones follow.
-FIRST_RESULTS = [
-    *("valid_macro_recall", "macro_recall", "worst_recall", "rare_recall", "accuracy"),
-    *("macro_average_precision", "macro_roc_auc", *DROPS, "seconds"),
-]
-# These are always written, with these columns if they have no row.
+# These files are always written, with these columns if they have no row.
 ALWAYS = {
     "summary.csv": ["problem", "method"],
     "runs.csv": ["problem", "method"],
@@ -45,161 +42,181 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def tables(sweep: Sweep, across: Across) -> dict[str, bytes | None]:
-    """None for a file that does not apply."""
-    left_out = sweep.left_out + across.left_out
-    found: dict[str, Iterable[Row]] = {
-        "summary.csv": _summary(sweep),
-        "runs.csv": (row for problem in sweep.problems for row in _runs(sweep, problem)),
-        "pairs.csv": _pairs(sweep),
-        "classes.csv": _classes(sweep),
-        "imbalance.csv": _ratios(across),
-        "clients.csv": _clients(sweep),
-        "speedup.csv": _speedups(sweep, across),
-        "domains.csv": _domains(sweep),
-        "shifts.csv": _shifts(sweep, across),
-        "left_out.csv": (
-            {"folder": sweep.relative(one.folder), "state": one.state, "cause": one.cause} for one in left_out
-        ),
+    """Each file's content, or None for a file that does not apply."""
+    left_out = [(sweep.relative(run.folder), run.state, run.cause) for run in sweep.left_out + across.left_out]
+    frames = {
+        "summary.csv": _joined(_summary(sweep, problem) for problem in sweep.problems),
+        "runs.csv": _joined(_runs(sweep, problem) for problem in sweep.problems),
+        "pairs.csv": _joined(map(_pairs, sweep.problems)),
+        "classes.csv": _joined(_classes(problem, method) for problem in sweep.problems for method in problem.methods),
+        "imbalance.csv": pd.DataFrame(_ratios(across)),
+        "clients.csv": _joined(_clients(problem, method) for problem in sweep.problems for method in problem.methods),
+        "speedup.csv": pd.DataFrame(_speedups(sweep, across)),
+        "domains.csv": _joined(_domains(problem, method) for problem in sweep.problems for method in problem.methods),
+        "shifts.csv": pd.DataFrame(_shifts(sweep, across)),
+        "left_out.csv": pd.DataFrame(left_out, columns=ALWAYS["left_out.csv"]),
     }
-    return {name: _as_csv(list(rows), ALWAYS.get(name, [])) for name, rows in found.items()}
+    return {name: _as_csv(frame, ALWAYS.get(name, [])) for name, frame in frames.items()}
 
 
-def _summary(sweep: Sweep) -> Iterator[Row]:
-    """It has the columns of clients, of domains and of a rule's own settings only where the sweep has those."""
-    has_clients = any(problem.clients for problem in sweep.problems)
-    has_domains = any(problem.test_domains for problem in sweep.problems)
-    of_kinds = [*(CLIENT_SCORES if has_clients else ()), *(DOMAIN_SCORES if has_domains else ())]
-    newer = [name for name in SCORES | SHIFTED_SCORES if name not in FIRST_RESULTS]
-    newer += [CHOSEN + name for name in ("step", *SCORES, *SHIFTED_SCORES, *of_kinds)]
-    tuned = _tuned_names(sweep)
-    for problem in sweep.problems:
-        spread = unequal_budgets([method.best for method in problem.methods])
-        shared = [f"The methods are compared at unequal budgets ({spread})"] if spread else []
-        for method, one in problem.settings:
-            competes = one in method.candidates
-            cautions = [*shared, *method_cautions(method)] if method.is_best(one) else partly_measured(one)
-            yield {
-                **_identity(problem, method, one, tuned),
-                "replicas": len(one.runs),
-                "diverged": one.diverged,
-                "left_out": len(one.left_out),
-                "steps": max(one.steps, default=None),
-                "examples": one.estimate("examples").mean,
-                "selection_score": method.score(one, "selection_score").mean if competes else None,
-                **_estimates({name: one.estimate(name) for name in FIRST_RESULTS + of_kinds}),
-                **{f"{cost}_median": one.median(cost) for cost in COSTS_OF_TAU if has_clients},
-                "tau_median": one.median_tau,
-                "tau_reached": one.reached_tau,
-                "tau_threshold": problem.threshold,
-                "rarest_class": _as_text("class", problem.classes[problem.rarest]),
-                "cautions": ". ".join(cautions),
-                "folder": sweep.relative(one.folder),
-                "selection": problem.selection.name,
-                SELECTION_SCORE: method.score(one).mean if competes else None,
-                "stopped_early": one.stopped_early,
-                "trial_steps": one.trials[0].steps if one.trials else None,
-                "trial_score": one.trials[0].score if one.trials else None,
-                **_estimates({name: one.estimate(name) for name in newer}),
-            }
+def runs_table(sweep: Sweep) -> pd.DataFrame:
+    """runs.csv: a row for each run that counts."""
+    return _joined(_runs(sweep, problem) for problem in sweep.problems).infer_objects()
 
 
-def _runs(sweep: Sweep, problem: Problem) -> Iterator[Row]:
-    config, tuned = problem.config, _tuned_names(sweep)
-    scores = ["step", "selection_score", *SCORES, *SHIFTED_SCORES, *SPENT]
-    of_curves = [*DROPS, "tau"]
-    described = {name: config[name] for name in ("Dataset", "Architecture", "imbalance")}
+def _scores(problem: Problem) -> list[str]:
+    """The results that have a value at the last step and one at the chosen step."""
+    names = ["step", "selection_score", *SCORES, *SHIFTED_SCORES, "shifted_step", *problem.custom_scores]
     if problem.clients:
-        scores, of_curves = [*scores, *CLIENT_SCORES], [*of_curves, *COSTS_OF_TAU]
-        described |= {"clients": len(problem.clients), "partition": config["partition"]}
+        names += CLIENT_SCORES
     if problem.test_domains:
-        scores += DOMAIN_SCORES
-        described |= _sides(problem.train_domains, problem.test_domains)
+        names += DOMAIN_SCORES
+    return names
+
+
+def _taus(problem: Problem) -> list[str]:
+    return ["tau", *COSTS_OF_TAU] if problem.clients else ["tau"]
+
+
+def _identity(problem: Problem, runs: pd.DataFrame) -> pd.DataFrame:
+    """The columns that say which setting each of these runs has."""
+    tuned = pd.DataFrame(runs["tuned"].tolist(), runs.index, tuned_names(runs["tuned"]))
+    names = runs[["method", "algorithm"]].assign(problem=problem.name)[["problem", "method", "algorithm"]]
+    return pd.concat([names, tuned, runs[["best", "best_shifted", "fewer_replicas"]].astype(int)], axis=1)
+
+
+def _summary(sweep: Sweep, problem: Problem) -> pd.DataFrame:
+    scores = _scores(problem)
+    replicas = problem.runs[problem.runs["counts"]].groupby("setting")
+    averaged = replicas[[*scores, *(CHOSEN + name for name in scores), *DROPS]]
+    means = averaged.mean()
+    estimates = means.join(averaged.sem().add_suffix("_se"))[[name + end for name in means for end in ("", "_se")]]
+    medians = replicas[_taus(problem)].median().add_suffix("_median")
+    facts = {}
     for method, setting in problem.settings:
-        on_domains = _on_domains(problem, method, setting) if problem.test_domains else [{}] * len(setting.runs)
-        for run, results, more in zip(setting.runs, setting.results, on_domains, strict=True):
-            yield {
-                **_identity(problem, method, setting, tuned),
-                **described,
-                "replica": run.config.get("SampleIndex"),
-                "seed": run.seed,
-                "state": run.state,
-                "selection": problem.selection.name,
-                **{CHOSEN + name: results[CHOSEN + name] for name in scores},
-                "chosen_shifted_step": results["chosen_shifted_step"],
-                **{f"last_{name}": results[name] for name in scores},
-                **{name: results[name] for name in of_curves},
-                **more,
-                "folder": sweep.relative(run.folder),
-            }
+        low, high = method.rates_near_best if setting.is_best else (None, None)
+        facts[setting.number] = {
+            "replicas": len(setting.runs),
+            "diverged": setting.diverged,
+            "left_out": len(setting.left_out),
+            "stopped_early": sum(run.state == STOPPED_EARLY for run in setting.runs),
+            "competes": int(setting.competes),
+            "near_best_lr_low": low,
+            "near_best_lr_high": high,
+            "trial_steps": next((run.diverged_at or run.metrics.steps[-1] for run in setting.trials), None),
+            "trial_score": setting.trial_score,
+            "steps": max(setting.steps, default=None),
+            "tau_reached": setting.reached_tau,
+            "tau_threshold": problem.threshold,
+            "rarest_class": _as_text("class", problem.classes[problem.rarest]),
+            "selection": problem.selection.name,
+            "cautions": ". ".join(setting_cautions(problem, method, setting)),
+            "folder": sweep.relative(setting.folder),
+        }
+    settings = _identity(problem, problem.runs.drop_duplicates("setting").set_index("setting"))
+    summary = pd.concat([settings, pd.DataFrame.from_dict(facts, "index"), medians, estimates], axis=1)
+    for column in ("selection_score", SELECTION_SCORE):  # the highest of these wins
+        summary[column] = summary[column].where(summary["competes"] == 1)
+    return summary
 
 
-def _on_domains(problem: Problem, method: Method, setting: Setting) -> list[Row]:
+def _runs(sweep: Sweep, problem: Problem) -> pd.DataFrame:
+    runs = problem.runs[problem.runs["counts"]]
+    about = {name: problem.config[name] for name in ("Dataset", "Architecture", "imbalance")}
+    if problem.clients:
+        about |= {"clients": len(problem.clients), "partition": problem.config["partition"]}
+    if problem.test_domains:
+        about |= _sides(problem.train_domains, problem.test_domains)
+    about |= {
+        "replica": [run.config.get("SampleIndex") for run in runs["run"]],
+        "seed": runs["seed"].astype(object),  # as a float, it would be rounded
+        "state": runs["state"],
+        "selection": problem.selection.name,
+        "folder": [sweep.relative(run.folder) for run in runs["run"]],
+    }
+    scores = _scores(problem)
+    parts = [
+        _identity(problem, runs),
+        pd.DataFrame(about, runs.index),
+        runs[[CHOSEN + name for name in scores]],
+        runs[scores].add_prefix("last_"),
+        runs[DROPS + _taus(problem)],
+    ]
+    if problem.test_domains:
+        parts += _on_domains(problem)
+    return pd.concat(parts, axis=1)
+
+
+def _on_domains(problem: Problem) -> Iterator[pd.DataFrame]:
     """For each replica: its accuracy on each domain, and what each way to select makes of it."""
     names = [f"valid_accuracy[{name}]" for name in problem.train_domains]
     names += [f"test_accuracy[{name}]" for name in problem.test_domains]
-    rows: list[Row] = [{} for _ in setting.runs]
-    for prefix in (CHOSEN, "last_") if rows else ():
-        for row, accuracies in zip(rows, setting.by_domain(prefix == CHOSEN).tolist(), strict=True):
-            row |= {prefix + name: accuracy for name, accuracy in zip(names, accuracies, strict=True)}
-    for way, selected in method.ways.items():
-        own = selected.settings[method.settings.index(setting)]
-        for row, results in zip(rows, own.results, strict=True):
-            values = {name: results[CHOSEN + name] for name in ("step", *DOMAIN_SCORES)}
-            values = {"best": int(selected.is_best(own)), "score": results[SELECTION_SCORE], **values}
-            row |= {f"{way.name}_{name}": None if math.isnan(values["score"]) else one for name, one in values.items()}
-    return rows
+    settings = [setting for _, setting in problem.settings if setting.runs]
+    for prefix in (CHOSEN, "last_"):
+        chosen = prefix == CHOSEN
+        accuracies = [pd.DataFrame(setting.by_domain(chosen), setting.results.index, names) for setting in settings]
+        if accuracies:
+            yield pd.concat(accuracies).add_prefix(prefix)
+    columns = {"best": "best", SELECTION_SCORE: "score"} | {CHOSEN + name: name for name in ("step", *DOMAIN_SCORES)}
+    for way in (VALIDATION, LEAVE_ONE_OUT, ORACLE):
+        runs = problem.under(way).runs
+        scored = runs.loc[runs["counts"] & runs[SELECTION_SCORE].notna(), list(columns)]
+        yield scored.astype({"best": "Int64"}).rename(columns=columns).add_prefix(f"{way.name}_")
 
 
-def _pairs(sweep: Sweep) -> Iterator[Row]:
-    for problem in sweep.problems:
-        for pair in problem.pairs:
-            names, caution = (problem.name, pair.first.name, pair.second.name), pair_caution(pair)
-            for result in (*problem.compared, *(CHOSEN + name for name in problem.compared)):
-                difference = pair.difference(result)
-                cells = [*names, result, difference.count, difference.mean, *difference.interval, caution]
-                yield dict(zip(ALWAYS["pairs.csv"], cells, strict=True))
+def _pairs(problem: Problem) -> pd.DataFrame:
+    results = [*problem.compared, *(CHOSEN + name for name in problem.compared)]
+    adjusted = [CHOSEN + "shifted_macro_recall", CHOSEN + "shifted_worst_recall"]
+    results += [name for name in adjusted if problem.runs[name].notna().any()]
+    rows = []
+    for pair in problem.pairs:
+        names = [problem.name, pair.first.name, pair.second.name]
+        caution = pair_caution(pair)
+        for result in results:
+            difference = pair.difference(result)
+            rows.append([*names, result, difference.count, difference.mean, *difference.interval, caution])
+    return pd.DataFrame(rows, columns=ALWAYS["pairs.csv"])
 
 
-def _classes(sweep: Sweep) -> Iterator[Row]:
-    for problem in sweep.problems:
-        for method in problem.methods:
-            recalls = {
-                "recall": method.best.values("test/recall"),
-                "chosen_recall": method.best.values("test/recall", True),
-            }
-            yield from _members(
-                problem, method, "class", problem.classes, {"training_examples": problem.counts}, recalls
-            )
+def _classes(problem: Problem, method: Method) -> pd.DataFrame:
+    facts = {"training_examples": problem.counts}
+    for split, counts in problem.copies.items():
+        facts[f"{split}_copies"] = counts
+    scores = {}
+    for name in ["recall", *method.config.get("own_scores", ())]:
+        shapes = {run.metrics.curve(f"test/{name}").shape[1:] for run in method.best.runs}
+        if shapes == {(len(problem.classes),)}:
+            scores[name] = method.best.values(f"test/{name}")
+            scores[CHOSEN + name] = method.best.values(f"test/{name}", chosen=True)
+    return _members(problem, method, "class", problem.classes, facts, scores)
 
 
-def _clients(sweep: Sweep) -> Iterator[Row]:
-    for problem in sweep.problems:
-        for method in problem.methods if problem.clients else ():
-            sizes = {"training_examples": problem.holdings.sum(1).astype(int).tolist()}
-            accuracies = {name: method.best.by_client(name) for name in ("accuracy", "test_accuracy")}
-            yield from _members(problem, method, "client", problem.clients, sizes, accuracies)
+def _clients(problem: Problem, method: Method) -> pd.DataFrame:
+    if not problem.clients:
+        return pd.DataFrame()
+    sizes = {"training_examples": problem.holdings.sum(1).astype(int)}
+    accuracies = {name: method.best.by_client(name) for name in ("accuracy", "test_accuracy")}
+    return _members(problem, method, "client", problem.clients, sizes, accuracies)
 
 
-def _domains(sweep: Sweep) -> Iterator[Row]:
-    for problem in sweep.problems:
-        for method in problem.methods if problem.test_domains else ():
-            sides = {"side": ["train"] * len(problem.train_domains) + ["test"] * len(problem.test_domains)}
-            accuracies = {"accuracy": method.best.by_domain(), "chosen_accuracy": method.best.by_domain(chosen=True)}
-            yield from _members(
-                problem, method, "domain", problem.train_domains + problem.test_domains, sides, accuracies
-            )
+def _domains(problem: Problem, method: Method) -> pd.DataFrame:
+    if not problem.test_domains:
+        return pd.DataFrame()
+    sides = {"side": ["train"] * len(problem.train_domains) + ["test"] * len(problem.test_domains)}
+    accuracies = {"accuracy": method.best.by_domain(), "chosen_accuracy": method.best.by_domain(chosen=True)}
+    return _members(problem, method, "domain", problem.train_domains + problem.test_domains, sides, accuracies)
 
 
 def _members(
     problem: Problem, method: Method, noun: str, names: list[str], facts: dict[str, Any], scores: dict[str, Array]
-) -> Iterator[Row]:
+) -> pd.DataFrame:
     """A row for each class, client or domain. `scores` are by replica and member."""
-    columns = dict(facts)
+    columns: dict[str, Any] = {"problem": problem.name, "method": method.name, "number": range(len(names))}
+    columns["name"] = [_as_text(noun, name) for name in names]
+    columns |= facts
     for name, values in scores.items():
         columns[name], columns[f"{name}_se"] = band(values)
-    for number, name in enumerate(names):
-        row = {"problem": problem.name, "method": method.name, "number": number, "name": _as_text(noun, name)}
-        yield row | {column: values[number] for column, values in columns.items()}
+    return pd.DataFrame(columns)
 
 
 def _ratios(across: Across) -> Iterator[Row]:
@@ -227,33 +244,17 @@ def _speedups(sweep: Sweep, across: Across) -> Iterator[Row]:
 def _shifts(sweep: Sweep, across: Across) -> Iterator[Row]:
     for split in (split for study in across.shifts for split in study.splits):
         shift = split.shift
-        readings: Row = {}
+        about = _sides(split.problem.train_domains, split.test_domains)
+        about["file"] = shift and sweep.relative(shift.path)
         for name in SHIFTS:
-            values = (shift.values[name], *shift.intervals[name]) if shift else [None] * 3
-            readings |= dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))
+            reading = shift.reading(name) if shift else [None] * 3
+            about |= dict(zip((name, f"{name}_low", f"{name}_high"), reading, strict=True))
         for method in split.methods:
-            last, chosen = (
-                {prefix + name: split.accuracy(method, "worst" in name, bool(prefix)) for name in DOMAIN_SCORES}
-                for prefix in ("", CHOSEN)
-            )
-            yield {
-                "problem": split.problem.name,
-                "method": method.name,
-                **_sides(split.problem.train_domains, split.test_domains),
-                **readings,
-                **_estimates(last),
-                "file": shift and sweep.relative(shift.path),
-                **_estimates(chosen),
-            }
-
-
-def _tuned_names(sweep: Sweep) -> list[str]:
-    return tuned_names(setting.tuned for problem in sweep.problems for _, setting in problem.settings)
-
-
-def _identity(problem: Problem, method: Method, setting: Setting, tuned: Sequence[str]) -> Row:
-    names = {"problem": problem.name, "method": method.name, "algorithm": method.algorithm}
-    return names | {name: setting.tuned.get(name) for name in tuned} | {"best": int(method.is_best(setting))}
+            accuracies = {}
+            for name in DOMAIN_SCORES:
+                accuracies[name] = split.accuracy(method, worst="worst" in name)
+                accuracies[CHOSEN + name] = split.accuracy(method, worst="worst" in name, chosen=True)
+            yield {"problem": split.problem.name, "method": method.name} | about | _estimates(accuracies)
 
 
 def _sides(train: Sequence[str], test: Sequence[str]) -> Row:
@@ -265,9 +266,16 @@ def _sides(train: Sequence[str], test: Sequence[str]) -> Row:
 
 def _estimates(estimates: dict[str, Estimate]) -> Row:
     row = {}
-    for name, one in estimates.items():
-        row[name], row[f"{name}_se"] = one.mean, one.error
+    for name, found in estimates.items():
+        row[name] = found.mean
+        row[f"{name}_se"] = found.error
     return row
+
+
+def _joined(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    """By way of records, since an option of a user's may have the name of another column."""
+    records = [dict(zip(frame, row, strict=True)) for frame in frames for row in frame.to_numpy(object)]
+    return pd.DataFrame(records, dtype=object)
 
 
 def _as_text(noun: str, name: str) -> str:
@@ -275,20 +283,19 @@ def _as_text(noun: str, name: str) -> str:
     return f"{noun} {name}"
 
 
-def _as_csv(rows: list[Row], columns: list[str]) -> bytes | None:
-    columns = list(dict.fromkeys(name for row in rows for name in row)) or columns
-    if not columns:
+def _as_csv(frame: pd.DataFrame, columns: list[str]) -> bytes | None:
+    if frame.empty and not columns:
         return None
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writeheader()
-    writer.writerows({name: _inert(cell) for name, cell in row.items()} for row in rows)
-    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # Excel needs the mark to assume UTF-8
+    header = [_inert(name) for name in (columns if frame.empty else frame)]
+    cells = pd.DataFrame([list(map(_inert, row)) for row in frame.to_numpy(object)], columns=header, dtype=object)
+    text = cells.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\r\n")
+    return str(text).encode("utf-8-sig", errors="backslashreplace")  # Excel needs the mark to assume UTF-8
 
 
 def _inert(cell: object) -> object:
-    if isinstance(cell, str):
-        return f"'{cell}" if cell.lstrip().startswith(FORMULA_STARTS) else cell
-    if isinstance(cell, float):
-        return float(f"{cell:.12g}") if math.isfinite(cell) else None
-    return cell
+    """Text that cannot be a formula, and numbers without rounding noise."""
+    if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS):
+        return f"'{cell}"
+    if not isinstance(cell, float):
+        return cell
+    return float(f"{cell:.12g}") if math.isfinite(cell) else None

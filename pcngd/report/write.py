@@ -15,7 +15,7 @@ from pcngd.report.figures.canvas import PAGE
 from pcngd.report.latex import latex_tables
 from pcngd.report.page import page
 from pcngd.report.parallel import map_in_processes
-from pcngd.report.problems import Sweep
+from pcngd.report.sweep import Sweep
 from pcngd.report.tables import tables
 from pcngd.store.files import write_atomically
 
@@ -28,14 +28,15 @@ def write_report(
     _store(folder, {})  # to refuse before the work, not after it
     subjects: list[Subject] = [*sweep.problems, *across.speedups, *across.shifts]
     wanted = []
-    for number, subject in enumerate([] if figures == "none" else subjects):
-        is_brief = figures == "overview" and number < len(sweep.problems)
-        wanted += [(number, name) for name in figures_of(subject)[: 1 if is_brief else None]]
+    for number, subject in enumerate(subjects):
+        names = figures_of(subject)
+        if figures == "overview" and number < len(sweep.problems):
+            names = names[:1]
+        wanted += [(number, name) for name in names if figures != "none"]
+    drawn = map_in_processes(partial(_draw, subjects, width), wanted, jobs)
     drawings = defaultdict(list)
     images: dict[str, bytes] = {}
-    for (number, name), drawing in zip(
-        wanted, map_in_processes(partial(_draw, subjects, width), wanted, jobs), strict=True
-    ):
+    for (number, name), drawing in zip(wanted, drawn, strict=True):
         if drawing:
             slug = subjects[number].slug
             drawings[slug].append(drawing)

@@ -11,8 +11,9 @@ from report.test_numbers import only_problem, other_cautions, with_curve
 from synthetic_runs import write_client_run, write_run
 
 from pcngd.errors import BadInput
-from pcngd.report import load, speedups
+from pcngd.report import load
 from pcngd.report.figures import FIGURES, render
+from pcngd.report.speedup import speedups
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -150,9 +151,9 @@ def test_long_client_names_stay_inside_the_figure(tmp_path, name):
     [
         (updated("config.json", client_names=[1, 2]), "config.json: client_names"),
         (updated("config.json", client_class_counts=[[1, 2], [3, -4]]), "client_class_counts"),
-        (last_row_with("clients/accuracy", [0.5]), "clients/accuracy: List should have at least 2"),
-        (last_row_with("clients/recall", [[0.5, 7], [0, 0]]), "clients/recall: Input should be less"),
-        (last_row_with("round", None), "round: Input should be a valid number"),
+        (last_row_with("clients/accuracy", [0.5]), "clients/accuracy should be 2 numbers"),
+        (last_row_with("clients/recall", [[0.5, 7], [0, 0]]), "clients/recall should lie between 0 and 1"),
+        (last_row_with("round", None), "round is missing or negative"),
     ],
 )
 def test_a_run_with_damaged_client_measures_is_listed(tmp_path, harm, cause):
@@ -192,10 +193,9 @@ def test_a_base_that_never_gets_there_gives_no_speedup_and_says_so(tmp_path, cap
         assert f"the base (K = 2, H = 1) {cause}" in text
 
 
-def test_speedup_takes_the_setting_that_is_first_on_validation_or_the_callers_goal(tmp_path):
+def test_speedup_takes_the_setting_that_is_first_on_validation(tmp_path):
     write_client_run(tmp_path, LR=0.1, edit=reaching(valid=3, test=1))
     write_client_run(tmp_path, LR=0.2, edit=reaching(valid=1, test=2))
     write_client_run(tmp_path, local_steps=2)
     sweep = load(tmp_path)
     assert (speedups(sweep)[0].base.setting.tuned["LR"], speedups(sweep)[0].base.steps) == (0.2, 10)
-    assert speedups(sweep, ("a made-up goal", lambda setting: 70 * setting.tuned["LR"]))[0].base.steps == 7

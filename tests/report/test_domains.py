@@ -10,7 +10,8 @@ from report.test_files import last_row_with, report, table
 from report.test_numbers import only_problem
 from synthetic_runs import write_domain_run, write_run, write_shift
 
-from pcngd.report import across, load
+from pcngd.report import load
+from pcngd.report.comparisons import across
 from pcngd.report.figures import FIGURES, render
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -164,7 +165,7 @@ def test_a_missing_shift_gets_its_command_and_other_features_are_another_study(t
     ]
     for features, diversity in ((None, 0.9), ("timm:net", 0.6)):
         write_shift(sweep, TRAIN, ["sketch"], diversity, 0, features=features, data_options={"image_size": 32})
-    found = [(one.splits[1].shift.values["diversity"], one.splits[0].command) for one in across(load(tmp_path)).shifts]
+    found = [(one.splits[1].shift.diversity, one.splits[0].command) for one in across(load(tmp_path)).shifts]
     assert [(value, "--features" in command) for value, command in found] == [(0.9, False), (0.6, True)]
 
 

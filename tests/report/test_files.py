@@ -55,20 +55,18 @@ HARMS = [
     (changed("config.json", lambda text: text[:40]), "damaged", "config.json is damaged"),
     (changed("config.json", lambda text: b"[" * 10**5), "damaged", "recursion"),
     *((lambda run, name=name: (run / name).unlink(), "damaged", name) for name in ("config.json", "status.json")),
-    (lambda run: (run / "metrics.jsonl").unlink(), "damaged", "metrics.jsonl cannot be read"),
-    (changed("metrics.jsonl", lambda text: b""), "damaged", "no measurement"),
-    (changed("metrics.jsonl", lambda text: text[:-9]), "damaged", "covers steps 0 to 10, not 0 to 100"),
-    (changed("metrics.jsonl", lambda text: b"\xff\0\n" + text), "damaged", "line 1: Invalid JSON"),
+    (lambda run: (run / "metrics.jsonl").unlink(), "damaged", "it holds no measurement"),
+    (updated("status.json", state="unfinished", finished={"step": 1}), "damaged", "'finished' lacks"),
+    (changed("metrics.jsonl", lambda text: text[:-9]), "damaged", "holds steps 0 to 10, and the run ended at step 100"),
+    (changed("metrics.jsonl", lambda text: b"\xff\0\n" + text), "damaged", "line 1 is not the next"),
     (changed("metrics.jsonl", lambda text: text + text), "damaged", "line 5 is not the next"),
-    (changed("metrics.jsonl", lambda text: text.replace(b"]]", b"?]]", 1)), "damaged", "line 1"),
-    (changed("metrics.jsonl", lambda text: text.replace(b"test/loss", b"x")), "damaged", "test/loss: Field required"),
-    (last_row_with("test/recall", [0.5]), "damaged", "line 4: test/recall: List should have at least 2"),
-    (last_row_with("grad/cosine", 3), "damaged", "line 4: grad/cosine"),
-    (last_row_with("test/confusion", [[1, 2]]), "damaged", "line 4: test/confusion"),
-    (last_row_with("test/accuracy", "0.5"), "damaged", "test/accuracy: Input should be a valid number"),
-    (last_row_with("test/accuracy", 50), "damaged", "test/accuracy: Input should be less"),
-    (last_row_with("seconds", float("nan")), "damaged", "seconds: Input should be a finite"),
-    (last_row_with("seconds", 10**400), "damaged", "seconds: Input should be a finite"),
+    (changed("metrics.jsonl", lambda text: text.replace(b"test/loss", b"x")), "damaged", "test/loss is missing"),
+    (last_row_with("test/recall", [0.5]), "damaged", "test/recall should be 2 numbers"),
+    (last_row_with("grad/cosine", 3), "damaged", "grad/cosine"),
+    (last_row_with("test/confusion", [[1, 2]]), "damaged", "test/confusion should be 2 by 2 numbers"),
+    (last_row_with("test/accuracy", "high"), "damaged", "test/accuracy should be a number"),
+    (last_row_with("test/accuracy", 50), "damaged", "test/accuracy should lie between 0 and 1"),
+    (last_row_with("seconds", 10**400), "damaged", "seconds should be a number"),
     (last_row_with("valid/macro_recall", None), "damaged", "no valid/macro_recall"),
 ]
 
@@ -77,11 +75,11 @@ HARMS = [
 def test_a_broken_run_is_listed_with_its_cause_and_not_averaged(tmp_path, harm, state, cause):
     write_run(tmp_path, 1, test=0.6)
     harm(write_run(tmp_path, 2, test=0.9))
-    assert report(tmp_path, "--figures", "none") == 0
-    (listed,), (row,) = table(tmp_path, "left_out.csv"), table(tmp_path, "summary.csv")
-    assert (Path(listed["folder"]).name, listed["state"]) == ("Sample2", state)
-    assert cause in listed["cause"]
-    assert (row["replicas"], row["macro_recall"]) == ("1", "0.6")
+    sweep = load(tmp_path)
+    (listed,) = sweep.left_out
+    assert (listed.folder.name, listed.state) == ("Sample2", state)
+    assert cause in listed.cause
+    assert sweep.problems[0].methods[0].best.by_seed("macro_recall") == {101: 0.6}
 
 
 @pytest.mark.parametrize("name", ["weights.pt", "best.pt"])
@@ -228,11 +226,11 @@ def test_report_of_a_real_run_agrees_with_the_runs_own_measures_and_loads_no_tor
         "macro_recall": "test/macro_recall",
         "tau_median": "test/tau",
         "recall_drop": "test/minority_recall_drop",
-        "loss_rise": "test/minority_loss_rise",
-        "loss_rise_steps": "test/minority_loss_rise_steps",
+        "loss_rise": "train/minority_loss_rise",
+        "loss_rise_steps": "train/minority_loss_rise_steps",
         "examples": "examples",
     }.items():
         assert float(summary[column]) == pytest.approx(rows[-1][key])
     (run,) = load(tmp_path).problems[0].methods[0].best.runs
-    assert run.metrics.confusion.tolist() == rows[-1]["test/confusion"]
+    assert run.metrics.details[len(rows) - 1]["test/confusion"].tolist() == rows[-1]["test/confusion"]
     assert run.metrics.curves["grad/cosine[0]"].tolist() == [row["grad/cosine"][0] for row in rows]

@@ -36,8 +36,9 @@ def test_the_summary_fits_a_column_and_sets_the_chosen_step_beside_the_last(tmp_
     write_domain_run(tmp_path, accuracies={"sketch": 0.5, "cartoon": 0.7})
     report(tmp_path, "--figures", "none")
     text = typeset(tmp_path, "summary")
-    assert "PCNSGD+O 92.0 ±2.0 50.0 ±0.0 95.0 ±0.0 80.0 ±0.0" in text
-    assert "ERM 60.0 50.0 60.0" in text
+    assert "PCNSGD+O 0.1 92.0 ±2.0 50.0 ±0.0 80.0 ±0.0" in text
+    assert "PCNSGD+O 0.1 95.0 ±0.0" in text.partition("after post-hoc logit adjustment")[2]
+    assert "ERM 0.1 60.0 50.0 60.0" in text
 
 
 def test_any_name_stays_text_beside_the_shot_groups(tmp_path):

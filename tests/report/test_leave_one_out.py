@@ -111,4 +111,4 @@ def test_the_script_makes_the_missing_runs(tmp_path, capsys):
     advice = capsys.readouterr().err.partition("to make 2 missing auxiliary runs, run: ")[2].splitlines()[0]
     subprocess.run(advice, shell=True, check=True, cwd=tmp_path, capture_output=True)
     sweep = load(tmp_path / "my runs", leave_one_out=True)
-    assert (len(sweep.problems[0].methods), len(sweep.auxiliary), sweep.missing_auxiliaries) == (1, 2, [])
+    assert (len(sweep.problems[0].methods), sweep.auxiliary, sweep.missing_auxiliaries) == (1, 2, [])

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 from synthetic_runs import write_run
 
-from pcngd.report import band, estimate, load, paired
+from pcngd.report import load
 from pcngd.report.cautions import cautions, pair_caution
+from pcngd.report.statistics import band, estimate, paired
 
 scores = st.integers(0, 1000).map(lambda value: value / 1000)
 
@@ -68,8 +69,9 @@ def test_best_setting_is_chosen_on_validation_and_reported_on_test(tmp_path):
 
 
 def test_settings_compete_on_shared_seeds_and_the_winner_reports_all_its_replicas(tmp_path):
-    write_run(tmp_path, 1, LR=0.1, valid=0.8)
-    for replica, (valid, test) in enumerate([(0.85, 0.9), (0.6, 0.6), (0.6, 0.6)], start=1):
+    for replica in (1, 2):
+        write_run(tmp_path, replica, LR=0.1, valid=0.8)
+    for replica, (valid, test) in enumerate([(0.85, 0.9), (0.85, 0.6), (0.6, 0.6)], start=1):
         write_run(tmp_path, replica, LR=0.2, valid=valid, test=test)
     best = only_method(tmp_path).best
     assert (best.tuned["LR"], best.estimate("macro_recall").mean) == (0.2, pytest.approx(0.7))
@@ -165,7 +167,7 @@ def test_tau_counts_replicas_that_never_reach_the_threshold(tmp_path, threshold,
     for replica, curve in enumerate([[0.5, 0.7, 0.8, 0.9], [0.5, 0.5, 0.6, 0.8], [0.5, None, 0.5, 0.6]], start=1):
         write_run(tmp_path, replica, edit=with_curve("test/macro_recall", curve))
     best = only_method(tmp_path, threshold=threshold).best
-    assert (best.median_tau, best.reached_tau) == (median, reached)
+    assert (best.median("tau"), best.reached_tau) == (median, reached)
 
 
 def test_drop_is_the_rarest_classs_and_worst_recall_skips_absent_classes(tmp_path):

@@ -95,7 +95,7 @@ def test_replicas_that_stopped_early_are_averaged_each_with_its_own_last_step(tm
     for replica, test in enumerate([[0.5, 0.8, 0.7], [0.5, 0.6, 0.9, 0.8]]):
         run = write_curves(tmp_path, replica, valid=test, test=test, own_config={"budget": 100})
         updated("status.json", stopped_early=True)(run)
-    write_curves(tmp_path, algorithm="PCNSGD", valid=[0.5] * 5, test=[0.5] * 5)
+        write_curves(tmp_path, replica, algorithm="PCNSGD", valid=[0.5] * 5, test=[0.5] * 5)
     problem = only_problem(tmp_path)
     best = problem.method("SGD").best
     assert [best.estimate(name).mean for name in ("chosen_macro_recall", "macro_recall")] == pytest.approx([0.85, 0.75])
@@ -157,7 +157,8 @@ def test_the_rates_of_a_search_are_drawn_on_the_searched_replica(tmp_path):
 def test_a_search_is_known_above_and_below_its_folder(tmp_path):
     searched(tmp_path / "sweep")
     for folder in (tmp_path, next(tmp_path.glob("sweep/Digits*"))):
-        assert (load(folder).finished, load(folder).trials, load(folder).left_out) == (2, 3, [])
+        sweep = load(folder)
+        assert (sweep.finished, sweep.trials, sweep.left_out) == (2, 3, [])
 
 
 def test_a_search_without_a_winner_gives_no_result(tmp_path):

@@ -41,7 +41,11 @@ class Drawing:
 
 
 CLASS_FIGURES = {
-    "overview": Kind(curves.overview, "Overview", "Test recall of the rarest class, and the mean over all classes."),
+    "overview": Kind(
+        curves.overview,
+        "Overview",
+        "Under the minority initial drop, the rarest class's recall falls and its loss rises before it is learned.",
+    ),
     "sweep": Kind(sweep.sweep, "Settings against their result", "The scores on which each best setting was chosen."),
     "macro_recall": Kind(curves.macro_recall, "Macro recall", "Against steps, and against the time spent in them."),
     "differences": Kind(
@@ -65,7 +69,7 @@ CLASS_FIGURES = {
     "drop": Kind(
         results.drop,
         "Minority initial drop",
-        "How much worse than at step 0 the rarest class gets on the test split, and for how long.",
+        "How much worse than at step 0 the rarest class gets before the chosen step, and for how long.",
     ),
     "tau": Kind(results.tau, "τ", "The first measured step at which test macro recall reaches the threshold."),
     "gradient_norm": Kind(
@@ -185,10 +189,10 @@ def _kinds(subject: Subject) -> dict[str, Kind]:
     if not isinstance(subject, Problem):
         return SPEEDUP_FIGURES if isinstance(subject, Speedup) else SHIFT_FIGURES
     kinds = (DOMAIN_FIGURES if subject.test_domains else {}) | (CLIENT_FIGURES if subject.clients else {})
-    keys = dict.fromkeys(key for method in subject.methods for run in method.best.runs for key in run.metrics.own)
+    keys = dict.fromkeys(key for method in subject.methods for run in method.best.runs for key in run.metrics.custom)
     names = labels.distinct([OWN_MEASURE + labels.slug(key) for key in keys])
-    own = {name: Kind(partial(curves.own_measure, key=key), key, "") for name, key in zip(names, keys, strict=True)}
-    return kinds | CLASS_FIGURES | own
+    custom = {name: Kind(partial(curves.own_measure, key=key), key, "") for name, key in zip(names, keys, strict=True)}
+    return kinds | CLASS_FIGURES | custom
 
 
 def _encoded(figure: Figure) -> dict[str, bytes]:

@@ -14,7 +14,8 @@ from matplotlib.font_manager import findfont, get_font
 from matplotlib.lines import Line2D
 
 Look = dict[str, Any]  # keywords of a line
-INK, GREY = "#1c2430", "#667085"
+INK = "#1c2430"
+GREY = "#667085"
 STYLE: Any = {
     "font.size": 8,
     "text.parse_math": False,  # a class may be called $5 to $10
@@ -43,9 +44,14 @@ STYLE: Any = {
     "pdf.fonttype": 42,  # many publishers refuse the default, Type 3
 }
 # In inches. A character's width is a generous mean.
-COLUMN, PAGE = 3.25, 6.75
-CHARACTER, LINE, LEGEND_HANDLE = 0.065, 0.16, 0.55
-LONGEST_CLASS_NAME, MOST_NAMED_CLASSES = 20, 20
+COLUMN = 3.25
+PAGE = 6.75
+CHARACTER = 0.065
+LINE = 0.16
+LEGEND_HANDLE = 0.55
+
+LONGEST_CLASS_NAME = 20
+MOST_NAMED_CLASSES = 20
 
 
 @contextmanager

@@ -11,14 +11,12 @@ from pcngd.report.figures.curves import mark_threshold, measured, method_canvas,
 from pcngd.report.figures.looks import COLOURS, method_looks
 from pcngd.report.figures.results import dot_rows
 from pcngd.report.figures.scales import log_range, short
-from pcngd.report.metrics import BYTES
-from pcngd.report.problems import Problem
-from pcngd.report.selection import Method
+from pcngd.report.metrics import BYTES, EPSILON
+from pcngd.report.problems import Method, Problem
 from pcngd.report.statistics import Array, mean_of_known
 
 MOST_NAMED = 20
 MOST_COLUMNS = 200  # so that each has two pixels or more
-EPSILON = "privacy/epsilon"
 MAP_WIDTH = 3.0
 
 
@@ -50,7 +48,8 @@ def privacy(problem: Problem) -> Figure | None:
     if not spent:
         return None
     deltas = " or ".join(f"{delta:g}" for delta in sorted({method.config["delta"] for method in spent}))
-    note, methods = f"δ = {deltas}. {_without(problem, list(spent), 'ε')}", list(spent)
+    methods = list(spent)
+    note = f"δ = {deltas}. {_without(problem, methods, 'ε')}"
     figure, (by_round, by_epsilon) = method_canvas(problem, ["", ""], (["round", "ε"], "ε"), note, methods)
     log_range(by_round, "y", spent.values())
     plot_methods(by_round, problem, EPSILON, "round", methods)
@@ -61,14 +60,16 @@ def privacy(problem: Problem) -> Figure | None:
 
 
 def holdings(problem: Problem) -> Figure:
-    counts, shown = problem.holdings, _shown(problem)
+    counts = problem.holdings
+    shown = _shown(problem)
     sizes = counts.sum(1)
     with np.errstate(all="ignore"):
         shares = np.where(counts > 0, counts / sizes[:, None], np.nan)
     note = (
         f"A client has {sizes.min():,.0f} to {sizes.max():,.0f} examples, and the median one {np.median(sizes):,.0f}."
     )
-    note += f" Empty clients: {(sizes == 0).sum():,}." if sizes.min() == 0 else ""
+    if sizes.min() == 0:
+        note += f" Empty clients: {(sizes == 0).sum():,}."
     figure, (by_class, by_size) = _maps(problem, ["Each class's share of a client's examples", "Examples"], note)
     _paint([by_class], problem, [shares], "viridis_r")  # dark draws the eye: here to a large share
     by_size.stairs(sizes[shown], np.arange(len(shown) + 1) - 0.5, fill=True, color=COLOURS[0], alpha=0.7)
@@ -102,8 +103,8 @@ def accuracy(problem: Problem) -> Figure | None:
     figure, (by_rank, by_round) = method_canvas(problem, titles, labels, sharey=True)
     percents = np.linspace(0, 100, MOST_COLUMNS + 1)
     for replicas, look in zip(values, method_looks(problem), strict=True):
-        known = [one[~np.isnan(one)] for one in replicas]
-        if ranked := [np.percentile(one, percents, method="inverted_cdf") for one in known if one.size]:
+        known = [replica[~np.isnan(replica)] for replica in replicas]
+        if ranked := [np.percentile(replica, percents, method="inverted_cdf") for replica in known if replica.size]:
             plot_band(by_rank, percents, np.array(ranked), look, shade(problem))
     plot_methods(by_round, problem, "clients/worst_accuracy", "round")
     return figure
@@ -120,19 +121,23 @@ def _shown(problem: Problem) -> NDArray[np.intp]:
     if len(counts) <= MOST_NAMED:
         return np.arange(len(counts))
     first, *second = np.argsort(-counts, axis=1, kind="stable")[:, :2].T
-    purity, is_empty = counts.max(1) / counts.sum(1).clip(1), counts.sum(1) == 0
+    purity = counts.max(1) / counts.sum(1).clip(1)
+    is_empty = counts.sum(1) == 0
     order = np.lexsort([-purity, *second, first, is_empty])
     return order[np.linspace(0, len(counts) - 1, min(len(counts), MOST_COLUMNS)).round().astype(int)]
 
 
 def _maps(problem: Problem, titles: list[str], note: str) -> tuple[Figure, list[Axes]]:
     """Panels with a column for each client and room for a row for each class."""
-    clients, shown = len(problem.clients), len(_shown(problem))
+    clients = len(problem.clients)
+    shown = len(_shown(problem))
     names = [class_label(problem.clients, number) for number in range(clients if clients <= MOST_NAMED else 0)]
     room = max(map(text_width, names), default=0)
     upright = room * shown > MAP_WIDTH - 0.6
     label = "client" if names else f"{clients:,} clients, by their commonest classes"
-    note += " White: not held." + (f" An even sample of {shown} clients is shown." if shown < clients else "")
+    note += " A white cell is a class that the client does not hold."
+    if shown < clients:
+        note += f" An even sample of {shown} clients is shown."
     figure, panels = canvas(titles, (label, "class"), note, panel=(MAP_WIDTH, 1.9 + upright * room))
     for axes in panels:
         named = names if axes.get_xlabel() else []

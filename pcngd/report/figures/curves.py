@@ -11,8 +11,7 @@ from pcngd.report.figures.looks import Groups, class_groups, method_looks, nth_l
 from pcngd.report.figures.scales import log_y_axis, step_axis
 from pcngd.report.labels import counted
 from pcngd.report.metrics import FIRST_COSINES, PRECISIONS
-from pcngd.report.problems import Problem
-from pcngd.report.selection import Method
+from pcngd.report.problems import Method, Problem
 from pcngd.report.statistics import Array, band, mean_of_known
 from pcngd.store.measures import RECALL_LEVELS, entry_names
 
@@ -21,14 +20,17 @@ BETWEEN_MARKS = 0.2  # of a panel's diagonal
 
 
 def overview(problem: Problem) -> Figure:
-    rare = problem.rarest
-    titles = [
-        f"Rarest class: {class_label(problem.classes, rare)} ({counted(problem.counts[rare], 'example')})",
-        "Macro recall",
-    ]
-    figure, panels = method_canvas(problem, titles, ("step", "test recall"))
-    for axes, key in zip(panels, ("test/rare_recall", "test/macro_recall"), strict=True):
-        plot_methods(axes, problem, key)
+    """The paper's main picture."""
+    rare = class_label(problem.classes, problem.rarest)
+    about = f"Rarest class: {rare} ({counted(problem.counts[problem.rarest], 'example')})"
+    titles = [about, about, "All classes"]
+    figure, (recall, loss, macro) = method_canvas(problem, titles, ("step", "test recall"))
+    plot_methods(recall, problem, "test/rare_recall")
+    plot_methods(loss, problem, "train/rare_loss")
+    plot_methods(macro, problem, "test/macro_recall")
+    loss.set_ylabel("training loss")
+    loss.set_ylim(bottom=0)
+    macro.set_ylabel("test macro recall")
     return figure
 
 
@@ -59,9 +61,8 @@ def by_class(problem: Problem, key: str, label: str, log: bool = False) -> Figur
 
 
 def angles(problem: Problem) -> Figure | None:
-    degrees = {
-        one: np.degrees(np.arccos(cosines.clip(-1, 1))) for one, cosines in measured(problem, FIRST_COSINES).items()
-    }
+    cosines = measured(problem, FIRST_COSINES)
+    degrees = {method: np.degrees(np.arccos(values.clip(-1, 1))) for method, values in cosines.items()}
     for values in degrees.values():
         values[:, :, 0] = np.nan  # the first class's angle to itself
     return by_entry(problem, degrees, class_groups(problem), f"angle to class {class_label(problem.classes, 0)} (°)")
@@ -94,9 +95,10 @@ def by_entry(
     problem: Problem, curves: dict[Method, Array], groups: Groups, label: str, log: bool = False
 ) -> Figure | None:
     """A panel for each method, and in it a line for each group of a list's entries."""
-    known = {
-        name: one for name, one in groups.items() if any(_is_known(values[:, :, one[0]]) for values in curves.values())
-    }
+    known = {}
+    for name, (members, look) in groups.items():
+        if any(_is_known(values[:, :, members]) for values in curves.values()):
+            known[name] = members, look
     if not known:
         return None
     singles = len(groups) < sum(len(members) for members, _ in groups.values()) <= MOST_SINGLE_LINES
@@ -113,14 +115,14 @@ def by_entry(
             if singles:
                 each = mean_of_known(values[:, :, members], 0)
                 axes.plot(method.best.steps, each, color=look["color"], linewidth=0.4, alpha=0.45)
-        step_axis(axes, np.concatenate([one.best.steps for one in problem.methods]))
+        step_axis(axes, np.concatenate([other.best.steps for other in problem.methods]))
     return figure
 
 
 def measured(problem: Problem, key: str) -> dict[Method, Array]:
     """The curves of those methods that have any value of it."""
-    having = [one for one in problem.methods if any(key in run.metrics.curves for run in one.best.runs)]
-    return {method: values for method in having if _is_known(values := method.best.curves(key))}
+    curves = {method: method.best.curves(key) for method in problem.methods}
+    return {method: values for method, values in curves.items() if _is_known(values)}
 
 
 def method_canvas(
@@ -152,7 +154,8 @@ def plot_band(axes: Axes, x: Sequence[float] | Array, values: Array, look: Look,
     mean, error = band(values)
     error[np.isinf(error)] = np.nan
     if axes.get_yscale() == "log":  # zero has no place on it
-        mean[mean <= 0], error[mean <= error] = np.nan, np.nan
+        error[mean <= error] = np.nan
+        mean[mean <= 0] = np.nan
     known = np.pad(~np.isnan(mean), 1)
     lone = np.flatnonzero(known[1:-1] & ~known[:-2] & ~known[2:]).tolist()  # a line would not show these
     if lone or not known.any():

@@ -1,5 +1,7 @@
 """Accuracy by domain, and against the shift between the training and the test domains."""
 
+from itertools import product
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,9 +11,9 @@ from pcngd.report.figures.curves import measured, method_canvas, plot_methods
 from pcngd.report.figures.looks import looks_of
 from pcngd.report.figures.results import dot_rows
 from pcngd.report.labels import counted
-from pcngd.report.leave_one_out import LEFT_OUT_ACCURACY
 from pcngd.report.metrics import MEAN_DOMAIN, WORST_DOMAIN
 from pcngd.report.problems import Problem
+from pcngd.report.results import LEFT_OUT_ACCURACY
 from pcngd.report.shifts import SHIFTS, Shift, ShiftStudy, Split
 from pcngd.report.statistics import mean_of_known
 
@@ -38,21 +40,24 @@ def curves(problem: Problem) -> Figure:
 
 
 def accuracy(problem: Problem) -> Figure:
-    names, first_test = problem.train_domains + problem.test_domains, len(problem.train_domains)
+    names = problem.train_domains + problem.test_domains
+    first_test = len(problem.train_domains)
     values = [method.best.by_domain(chosen=True) for method in problem.methods]
     overall = mean_of_known(np.concatenate(values), 0)
     rows: dict[int, str] = {}
     for side, numbers in (("train", np.arange(first_test)), ("test", np.arange(first_test, len(names)))):
         hardest = numbers[np.argsort(overall[numbers])][:MOST_DOMAINS]
         rows |= {number: f"{side}: {class_label(names, number)}" for number in sorted(hardest.tolist())}
-    labels, values = list(rows.values()), [one[:, list(rows)] for one in values]
+    labels = list(rows.values())
+    values = [by_domain[:, list(rows)] for by_domain in values]
     if len(problem.test_domains) > 1:
         labels += ["test domains' mean", "worst test domain"]
         for place, method in enumerate(problem.methods):
             summaries = [method.best.values(key, chosen=True) for key in (MEAN_DOMAIN, WORST_DOMAIN)]
             values[place] = np.column_stack([values[place], *summaries])
     note = f"At the {problem.selection.step} step. Training domains are scored on their held-out examples."
-    note += f" Of each side, the {MOST_DOMAINS} hardest are shown." if len(rows) < len(names) else ""
+    if len(rows) < len(names):
+        note += f" Of each side, the {MOST_DOMAINS} hardest are shown."
     return dot_rows(problem, labels, "accuracy", values, note)
 
 
@@ -60,7 +65,8 @@ def against_shift(study: ShiftStudy, worst: bool = False) -> Figure | None:
     splits = [(split, split.shift) for split in study.splits if split.shift]
     if not splits or (worst and all(len(split.test_domains) == 1 for split, _ in splits)):
         return None
-    methods, rows = study.methods, _by_training_domains(splits)
+    methods = study.methods
+    rows = _by_training_domains(splits)
     by_name = {method.name: method for split in study.splits for method in split.methods}
     looks = dict(zip(methods, looks_of(by_name[name] for name in methods), strict=True))
     note = f"Marks: splits. Lines join their means in bins of width {BIN:g}. Grey, at the foot: each shift's interval."
@@ -69,15 +75,15 @@ def against_shift(study: ShiftStudy, worst: bool = False) -> Figure | None:
     legend = [(methods[name], look) for name, look in looks.items()]
     titles = [title for title in rows for _ in SHIFTS]
     figure, panels = canvas(titles, (x_labels, y_label), note, legend, (3.0, 2.1), sharey=True)
-    for axes, (own, name) in zip(panels, ((own, name) for own in rows.values() for name in SHIFTS), strict=True):
-        _panel(axes, own, name, looks, worst)
+    for axes, (row, name) in zip(panels, product(rows.values(), SHIFTS), strict=True):
+        _panel(axes, row, name, looks, worst)
     return figure
 
 
 def _by_training_domains(splits: Measured) -> dict[str, Measured]:
     """At one shift, a rule may do well with two training domains and badly with one."""
     rows: dict[str, Measured] = {}
-    for split, shift in sorted(splits, key=lambda one: len(one[0].problem.train_domains)):
+    for split, shift in sorted(splits, key=lambda pair: len(pair[0].problem.train_domains)):
         rows.setdefault(counted(len(split.problem.train_domains), "training domain"), []).append((split, shift))
     return rows if len(rows) <= MOST_ROWS else {"": splits}
 
@@ -86,13 +92,13 @@ def _panel(axes: Axes, splits: Measured, name: str, looks: dict[str, Look], wors
     points: dict[str, list[tuple[float, float]]] = {method: [] for method in looks}
     for split, shift in splits:
         for method in split.methods:
-            points[method.name].append((shift.values[name], split.accuracy(method, worst, chosen=True).mean))
+            points[method.name].append((shift.reading(name)[0], split.accuracy(method, worst, chosen=True).mean))
     for found, look in zip(points.values(), looks.values(), strict=True):
         x, y = np.reshape([point for point in found if not np.isnan(point[1])], (-1, 2)).T
-        bins = [np.round(x / BIN) == one for one in np.unique(np.round(x / BIN))]
+        bins = [np.round(x / BIN) == number for number in np.unique(np.round(x / BIN))]
         axes.plot(x, y, **look | MARKS)
-        axes.plot([x[one].mean() for one in bins], [y[one].mean() for one in bins], **look | LINE)
-    for place, interval in enumerate(sorted(shift.intervals[name] for _, shift in splits)):
+        axes.plot([x[inside].mean() for inside in bins], [y[inside].mean() for inside in bins], **look | LINE)
+    for place, interval in enumerate(sorted(shift.reading(name)[1:] for _, shift in splits)):
         axes.plot(interval, [0.015 * (1 + place % 4)] * 2, color=GREY, transform=axes.get_xaxis_transform())
     axes.margins(y=0.12)
     axes.set_xlim(min(-0.01, axes.get_xlim()[0]), max(BIN, axes.get_xlim()[1]))  # a shift near zero must look it

@@ -6,8 +6,7 @@ import numpy as np
 
 from pcngd.report.figures.canvas import Look, class_label
 from pcngd.report.labels import counted
-from pcngd.report.problems import Problem
-from pcngd.report.selection import Method
+from pcngd.report.problems import Method, Problem
 
 # Colour-blind readers tell these apart, and neighbours differ in lightness.
 COLOURS = ["#003f7f", "#e69f00", "#aa3377", "#56b4e9", "#009e73", "#555555", "#d55e00", "#999933"]
@@ -47,7 +46,8 @@ def class_groups(problem: Problem) -> Groups:
     places = {"head": 0, "middle": 4, "tail": 1} if len(parts) == 3 else {"head": 0, "tail": 1}
     groups = {}
     for members, (name, place) in zip(parts, places.items(), strict=False):
-        most, fewest = counts[members[0]], counts[members[-1]]
+        most = counts[members[0]]
+        fewest = counts[members[-1]]
         examples = counted(most, "example") if most == fewest else f"{most:,} to {fewest:,} examples"
         who = f"class {class_label(problem.classes, members[0])}" if len(members) == 1 else f"{len(members)} classes"
         label = f"{name}: {who} ({examples})"

@@ -14,26 +14,29 @@ from pcngd.report.figures.looks import method_looks
 from pcngd.report.figures.scales import log_axis, step_axis
 from pcngd.report.metrics import CONFUSION
 from pcngd.report.problems import Problem
-from pcngd.report.selection import CHOSEN
+from pcngd.report.results import CHOSEN
 from pcngd.report.statistics import Array, band, mean_of_known
 
 DROPS = {
-    "recall_drop": "fall of its recall",
-    "loss_rise": "rise of its loss",
-    "loss_rise_steps": "steps with a higher loss",
+    "recall_drop": "fall in its test recall",
+    "loss_rise": "rise in its training loss",
+    "loss_rise_steps": "steps with a higher training loss",
 }
 WIDEST_LABEL = 1.7
 DOTS: Look = {"linestyle": "", "alpha": 0.6, "markersize": 5}
 # Percentages are written into a confusion matrix up to this many classes, and this many cells in all panels.
-MOST_NUMBERED, MOST_CELLS = 10, 800
+MOST_NUMBERED = 10
+MOST_CELLS = 800
 
 
 def drop(problem: Problem) -> Figure | None:
-    shown = {one: words for one, words in DROPS.items() if any(m.best.estimate(one).mean > 0 for m in problem.methods)}
+    shown = [result for result in DROPS if any(method.best.estimate(result).mean > 0 for method in problem.methods)]
     if not shown:
         return None
-    note = f"Rarest class: {class_label(problem.classes, problem.rarest)}. Bars: mean; dots: replicas."
-    figure, panels = _rows([method.label for method in problem.methods], list(shown.values()), note)
+    rare = class_label(problem.classes, problem.rarest)
+    measures = [f"class {rare}: {DROPS[result]}" for result in shown]
+    note = "A bar is the mean, and the dots are the replicas."
+    figure, panels = _rows([method.label for method in problem.methods], measures, note)
     for axes, result in zip(panels, shown, strict=True):
         for row, (method, look) in enumerate(zip(problem.methods, method_looks(problem), strict=True)):
             values = list(method.best.by_seed(result).values())
@@ -45,17 +48,17 @@ def drop(problem: Problem) -> Figure | None:
 
 
 def tau(problem: Problem) -> Figure | None:
-    taus = [[tau for tau in method.best.taus("test") if math.isfinite(tau)] for method in problem.methods]
+    taus = [[tau for tau in method.best.results["tau"] if math.isfinite(tau)] for method in problem.methods]
     every = np.concatenate(taus)
     if not every.any():
         return None
-    labels = [f"{one.label} ({one.best.reached_tau} of {len(one.best.runs)})" for one in problem.methods]
-    note = "Marks: replicas; bar: median. Brackets: how many reached it."
+    labels = [f"{method.label} ({method.best.reached_tau} of {len(method.best.runs)})" for method in problem.methods]
+    note = "The marks are the replicas, and the bar is their median. The brackets say how many got there."
     figure, (axes,) = _rows(labels, [f"steps to macro recall {problem.threshold:g}"], note)
     for row, (method, reached, look) in enumerate(zip(problem.methods, taus, method_looks(problem), strict=True)):
         axes.plot(reached, [row] * len(reached), **look | DOTS)
-        if math.isfinite(method.best.median_tau):
-            axes.plot(method.best.median_tau, row, "|", color=INK, markersize=11, markeredgewidth=1.3)
+        if math.isfinite(method.best.median("tau")):
+            axes.plot(method.best.median("tau"), row, "|", color=INK, markersize=11, markeredgewidth=1.3)
     if every.all():
         log_axis(axes, "x", every.min() / 1.5, every.max() * 1.5)
     else:
@@ -64,12 +67,20 @@ def tau(problem: Problem) -> Figure | None:
 
 
 def differences(problem: Problem) -> Figure | None:
-    pairs = problem.pairs[: len(problem.methods) - 1]
+    pairs = problem.reference_pairs
     if not any(pair.difference("macro_recall").count for pair in pairs):
         return None
-    labels = [pair.second.label + (f" ({caution})" if (caution := pair_caution(pair)) else "") for pair in pairs]
+    reference = problem.reference
+    labels = []
+    for pair in pairs:
+        other = pair.second if pair.first is reference else pair.first
+        caution = pair_caution(pair)
+        labels.append(f"{other.label} ({caution})" if caution else other.label)
+    meaning = f"each method minus {reference.label}"
+    if pairs[0].first is reference:
+        meaning = f"{reference.label} minus each rival"
     note = f"At the {problem.selection.step} step."
-    legend = [(f"{pairs[0].first.label} minus each rival", {"color": INK, "marker": "o"})]
+    legend = [(meaning, {"color": INK, "marker": "o"})]
     figure, panels = _rows(labels, [f"{name} (points)" for name in problem.shown.values()], note, legend)
     for axes, result in zip(panels, problem.shown, strict=True):
         axes.axvline(0, color=GREY, linewidth=0.8)
@@ -121,7 +132,8 @@ def confusion(problem: Problem) -> Figure | None:
         return None
     classes = len(problem.classes)
     ticks, names = zip(*name_ticks(problem.classes).items(), strict=True)
-    room, side = max(map(text_width, names)), 1.3 if classes <= 4 else 1.9
+    room = max(map(text_width, names))
+    side = 1.3 if classes <= 4 else 1.9
     upright = room * len(ticks) > side
     note = f"At the {problem.selection.step} step, in percent of each true class; shaded by its square root."
     size = (side + 0.3, side + 0.3 + (room / 2 if upright else 0))

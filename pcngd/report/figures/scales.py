@@ -37,7 +37,7 @@ def log_y_axis(axes: Axes, curves: Iterable[Array]) -> None:
 
 def log_range(axes: Axes, which: Literal["x", "y"], values: Iterable[Array], in_bytes: bool = False) -> None:
     """Spans all the positive values, and leaves out the others."""
-    positive = np.concatenate([one[one > 0] for one in values]).clip(1e-100, 1e100)
+    positive = np.concatenate([array[array > 0] for array in values]).clip(1e-100, 1e100)
     low, high = (positive.min() / 1.3, positive.max() * 1.3) if positive.size else (1, 10)
     log_axis(axes, which, low, high, "mask")
     if in_bytes:
@@ -47,7 +47,8 @@ def log_range(axes: Axes, which: Literal["x", "y"], values: Iterable[Array], in_
 def log_axis(axes: Axes, which: Literal["x", "y"], low: float, high: float, nonpositive: str = "clip") -> None:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
     for multiples in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 4, 5, 7)):
-        ticks = [tick for power in powers for one in multiples if low <= (tick := one * 10.0**power) <= high]
+        ticks = [multiple * 10.0**power for power in powers for multiple in multiples]
+        ticks = [tick for tick in ticks if low <= tick <= high]
         if len(ticks) >= 3:
             break
     ticks = ticks[:: math.ceil(len(ticks) / 5) or 1]

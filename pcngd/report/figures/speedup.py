@@ -40,7 +40,7 @@ def speedup(study: Speedup) -> Figure | None:
         f"Steps to {study.goal} at K = {base.clients:,} and H = {base.local_steps:,}, which are {base.steps:,.12g}, "
         "divided by each point's. Each is at its fastest setting, and as fine as its measurements."
     )
-    figure, panels = canvas([""] * len(varied), ([LABELS[one] for one in varied], "speed-up"), note, legend)
+    figure, panels = canvas([""] * len(varied), ([LABELS[name] for name in varied], "speed-up"), note, legend)
     linear = np.array(tried["K"]) / base.clients
     for axes, name in zip(panels, varied, strict=True):
         _panel(axes, study, name, looks[OTHER[name]])

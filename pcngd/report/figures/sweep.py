@@ -11,14 +11,16 @@ from pcngd.report.figures.canvas import GREY, INK, Look, canvas
 from pcngd.report.figures.looks import method_looks, nth_look
 from pcngd.report.figures.scales import short
 from pcngd.report.labels import in_words, varying
-from pcngd.report.problems import Problem
-from pcngd.report.selection import NO_VALIDATION, SELECTION_SCORE, VALIDATION, Method, Setting
+from pcngd.report.problems import Method, Problem, Setting
+from pcngd.report.results import NO_VALIDATION, SELECTION_SCORE, VALIDATION
 from pcngd.report.statistics import Estimate, estimate
 
 BEST: Look = {"marker": "o", "markersize": 9, "markerfacecolor": "none", "color": INK, "linestyle": ""}
 DROPPED: Look = {"markerfacecolor": "white", "linestyle": ""}
 DIVERGED: Look = {"marker": "x", "markersize": 5, "linestyle": "", "markeredgewidth": 1.3}
-MOST_TICKS, MOST_LEGEND_ENTRIES, MOST_IN_A_PANEL = 6, 24, 8
+MOST_TICKS = 6
+MOST_LEGEND_ENTRIES = 24
+MOST_IN_A_PANEL = 8
 
 
 @dataclass(frozen=True)
@@ -35,21 +37,24 @@ Lines = dict[str, list[Point]]  # by label
 
 def sweep(problem: Problem) -> Figure | None:
     """Where only the rate varies, each method is a line. Else it is a panel, with a line for each other combination."""
-    methods = [method for method in problem.methods + problem.failed if varying(one.tuned for one in method.settings)]
-    names = {method: varying(one.tuned for one in method.settings) for method in methods}
+    names = {method: varying(setting.tuned for setting in method.settings) for method in problem.all_methods}
+    names = {method: varied for method, varied in names.items() if varied}
+    methods = list(names)
     by_method = {method: _lines(method, names[method]) for method in methods}
     points = [point for lines in by_method.values() for line in lines.values() for point in line]
     if not any(point.score.count for point in points):
         return None
-    looks = dict(zip((one.label for one in problem.methods), method_looks(problem), strict=True))
-    if all(own == ["LR"] for own in names.values()) and len(methods) <= MOST_IN_A_PANEL and not problem.failed:
-        titles, axis_names, shown = [""], ["LR"], [{method.label: lines[""] for method, lines in by_method.items()}]
+    only_rates_vary = all(varied == ["LR"] for varied in names.values())
+    if only_rates_vary and len(methods) <= MOST_IN_A_PANEL and not problem.failed:
+        titles = [""]
+        axis_names = ["LR"]
+        shown = [{method.label: lines[""] for method, lines in by_method.items()}]
+        looks = dict(zip((method.label for method in problem.methods), method_looks(problem), strict=True))
     else:
-        titles, axis_names = [method.label for method in methods], [own[0] for own in names.values()]
-        shown, labels = (
-            list(by_method.values()),
-            dict.fromkeys(label for lines in by_method.values() for label in lines),
-        )
+        titles = [method.label for method in methods]
+        axis_names = [varied[0] for varied in names.values()]
+        shown = list(by_method.values())
+        labels = dict.fromkeys(label for lines in shown for label in lines)
         looks = {label: nth_look(place) for place, label in enumerate(labels)}
     looks = {label: looks[label] for lines in shown for label in lines}
     legend = [(label, look) for label, look in looks.items() if label and len(looks) <= MOST_LEGEND_ENTRIES]
@@ -59,9 +64,9 @@ def sweep(problem: Problem) -> Figure | None:
     if any(point.diverged for point in points):
         legend.append(("diverged", DIVERGED | {"color": GREY}))
     searched = any(setting.trials for method in methods for setting in method.settings)
-    note = f"At the {problem.selection.step} step, on the seeds that a method's settings share."
+    note = f"At the {problem.selection.step} step, as the mean over each setting's replicas."
     if searched and problem.selection.key == VALIDATION.key:
-        note = "Under LR=auto: the highest that the searched replica reached at each rate."
+        note = "Under LR=auto, each point is the highest that the first searched replica reached at that rate."
     x_labels = ["learning rate" if name == "LR" else name.replace("_", " ") for name in axis_names]
     figure, panels = canvas(titles, (x_labels, problem.selection.score or VALIDATION.score), note, legend, sharey=True)
     for axes, lines in zip(panels, shown, strict=True):
@@ -73,13 +78,14 @@ def _lines(method: Method, names: list[str]) -> Lines:
     """The first of the names is the axis."""
     lines: Lines = {}
     for setting in method.settings:
-        trial = setting.trials[0] if setting.trials and not setting.runs else None
+        trials = [] if setting.runs else setting.trials
+        has_diverged = any(trial.diverged_at is not None for trial in trials)
         point = Point(
             value=setting.tuned.get(names[0], setting.tuned["LR"]),  # a rate that is not given is LR
             score=_score(method, setting),
-            is_best=method.is_best(setting),
-            is_dropped=bool(trial and not trial.diverged and trial.steps < trial.config["budget"]),
-            diverged=bool(setting.diverged or (trial and trial.diverged)),
+            is_best=setting.is_best,
+            is_dropped=not has_diverged and any(trial.metrics.steps[-1] < trial.config["budget"] for trial in trials),
+            diverged=has_diverged or setting.diverged > 0,
         )
         others = {name: setting.tuned[name] for name in names[1:] if name in setting.tuned}
         lines.setdefault(", ".join(in_words(others)), []).append(point)
@@ -87,14 +93,15 @@ def _lines(method: Method, names: list[str]) -> Lines:
 
 
 def _score(method: Method, setting: Setting) -> Estimate:
-    """Beside trials, the winner too is shown on their seed alone."""
+    """Beside trials, the winner too is shown on their first seed alone."""
+    on_replicas = estimate([]) if setting.diverged and not setting.competes else setting.estimate(SELECTION_SCORE)
     if method.selection.key != VALIDATION.key:
-        return method.score(setting) if setting in method.candidates else estimate([])
-    if setting not in method.candidates or method.selection is NO_VALIDATION:
-        return estimate(trial.score for trial in setting.trials[:1])
-    searched = {one.trials[0].config["seed"] for one in method.settings if one.trials}
+        return on_replicas
+    if not setting.runs or method.selection is NO_VALIDATION:
+        return estimate([setting.trial_score])
+    searched = {tried.trials[0].config["seed"] for tried in method.settings if tried.trials}
     on_searched = [score for seed, score in setting.by_seed(SELECTION_SCORE).items() if seed in searched]
-    return estimate(on_searched) if on_searched else method.score(setting)
+    return estimate(on_searched) if on_searched else on_replicas
 
 
 def _panel(axes: Axes, lines: Lines, looks: dict[str, Look]) -> None:
@@ -119,7 +126,6 @@ def _panel(axes: Axes, lines: Lines, looks: dict[str, Look]) -> None:
                     x[point.value], at_the_foot, transform=axes.get_xaxis_transform(), c=look["color"], **DIVERGED
                 )
     ticks = tried[:: math.ceil(len(tried) / MOST_TICKS)]
-    axes.set_xticks(
-        [x[one] for one in ticks], [str(one) if isinstance(one, str | bool) else short(one) for one in ticks]
-    )
+    labels = [str(value) if isinstance(value, str | bool) else short(value) for value in ticks]
+    axes.set_xticks([x[value] for value in ticks], labels)
     axes.margins(0.08, 0.15)
