@@ -8,24 +8,25 @@ from matplotlib.figure import Figure
 
 import pcngd
 from benchmarks.tables import markdown
-from experiments.pages import SCORES, mean_and_error, print_tables, replace_scores
+from experiments.pages import SCORES, all_runs, mean_and_error, print_tables, replace_scores
 from pcngd.report.figures.looks import nth_look
 from pcngd.report.statistics import paired
 
 RULES = ["ERM", "IRM", "VREx", "GroupDRO", "CORAL", "DANN", "Mixup", "PCNSGD+O"]
 WAYS = {"validation": "training domains", "leave_one_out": "leaving out one", "oracle": "test domains (oracle)"}
-OWN = ["irm_weight", "vrex_weight", "dro_rate", "coral_weight", "dann_weight", "mixup_alpha"]
+RULE_OPTIONS = ["irm_weight", "vrex_weight", "dro_rate", "coral_weight", "dann_weight", "mixup_alpha"]
+CONTEST_SCORES = r"_best$|^(validation|leave_one_out|oracle)_(mean|score)|^chosen_(step|test_accuracy)"
 ACCURACIES = ["train/accuracy", "valid/accuracy", "test/accuracy"]
 
 
 def collect(results: Path) -> None:
-    """From the studies there. The two contests need their reports."""
+    """From the studies there."""
     for name in ("colored-mnist", "pacs"):
-        if (path := results / name / "report" / "runs.csv").exists():
-            runs = pd.read_csv(path, dtype={"train_domains": str})
+        if (results / name).exists():
+            runs = all_runs(results / name)
             chosen = runs[runs.filter(regex="_best$").eq(1).any(axis=1)]
-            scores = chosen.filter(regex=r"_best$|^(validation|leave_one_out|oracle)_mean|^chosen_(step|test_accuracy)")
-            kept = chosen.filter(["train_domains", "algorithm", "LR", *OWN, "replica"]).join(scores)
+            scores = chosen.filter(regex=CONTEST_SCORES)
+            kept = chosen.filter(["train_domains", "algorithm", "LR", *RULE_OPTIONS, "replica"]).join(scores)
             replace_scores(name, kept, "train_domains")
     if (results / "irm-recipe").exists():
         rows = pcngd.load_results(results / "irm-recipe", ACCURACIES).query("state == 'finished'")
@@ -58,7 +59,9 @@ def against_erm(runs: pd.DataFrame, score: str) -> list[str]:
 
 
 def colored_mnist(figure: Figure) -> str:
-    trainings, flips, lines = contest("colored-mnist").groupby("train"), (0.3, 0.5, 0.7, 0.9), []
+    trainings = contest("colored-mnist").groupby("train")
+    flips = (0.3, 0.5, 0.7, 0.9)
+    lines = []
     panels = figure.subplots(1, len(trainings), sharey=True, squeeze=False)[0]
     columns = [f"chosen_test_accuracy[{flip}]" for flip in flips]
     for axes, (train, runs) in zip(panels, trainings, strict=True):
@@ -82,15 +85,18 @@ def ways_to_select() -> str:
 
 
 def pacs() -> str:
-    runs, score, lines = contest("pacs"), "validation_mean_domain_accuracy", []
+    runs = contest("pacs")
+    score = "validation_mean_domain_accuracy"
+    lines = []
     for count, alike in runs.groupby(runs["train"].str.count(r"\+") + 1):
-        lines += [[str(train), *against_erm(own, score)] for train, own in alike.groupby("train")]
+        lines += [[str(train), *against_erm(split, score)] for train, split in alike.groupby("train")]
         lines.append([f"mean, training on {count}", *against_erm(alike, score)])
     return markdown(["train", *RULES], lines)
 
 
 def recipe(figure: Figure) -> str:
-    rows, lines = pd.read_csv(SCORES / "irm-recipe.csv"), []
+    rows = pd.read_csv(SCORES / "irm-recipe.csv")
+    lines = []
     axes = figure.add_subplot(xlabel="step", ylabel="test accuracy, %")
     for place, ((draw, replica), run) in enumerate(rows.groupby(["data_seed", "SampleIndex"])):
         label = f"data seed {draw}, replica {replica}"
@@ -110,7 +116,8 @@ def spread() -> str:
 
 
 def harsh_settings() -> str:
-    runs, lines = pd.read_csv(SCORES / "domain-settings.csv").query("Dataset != 'ColoredMNIST'"), []
+    runs = pd.read_csv(SCORES / "domain-settings.csv").query("Dataset != 'ColoredMNIST'")
+    lines = []
     for rule, options in (("ERM", []), ("IRM", ["irm_weight", "irm_warmup"]), ("DANN", ["dann_weight", "dann_ramp"])):
         means = runs[runs["algorithm"] == rule].groupby(["algorithm", *options], as_index=False)[ACCURACIES].mean()
         for _, row in means.iterrows():

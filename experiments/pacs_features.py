@@ -22,13 +22,15 @@ def save(folder: str, path: str) -> None:
     settings = CodeBlocks.checked({"Dataset": "PACS", "DataFolder": folder, "Architecture": BACKBONE})
     machine = set_up_machine(settings.machine)
     classes, domains = read_domains(at_backbone_size(settings.data, BACKBONE))
-    x = np.concatenate([cached_features(settings.data, BACKBONE, own, machine) for own in domains.values()])
-    y = np.concatenate([np.array(classes)[own.labels] for own in domains.values()])
-    domain = np.concatenate([[name] * len(own.rows) for name, own in domains.items()])
+    x = np.concatenate([cached_features(settings.data, BACKBONE, images, machine) for images in domains.values()])
+    y = np.concatenate([np.array(classes)[images.labels] for images in domains.values()])
+    domain = np.concatenate([[name] * len(images.rows) for name, images in domains.items()])
     # A domain comes from the one split that has it, on whichever side a run lists it.
-    train, test = domain != "sketch", domain == "sketch"
-    np.savez(content := io.BytesIO(), x_train=x[train], y_train=y[train], domain_train=domain[train],
-             x_test=x[test], y_test=y[test], domain_test=domain[test])  # fmt: skip
+    arrays = {}
+    for split, rows in (("train", domain != "sketch"), ("test", domain == "sketch")):
+        arrays |= {f"x_{split}": x[rows], f"y_{split}": y[rows], f"domain_{split}": domain[rows]}
+    content = io.BytesIO()
+    np.savez(content, **arrays)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     write_atomically(Path(path), content.getvalue())
 

@@ -7,12 +7,28 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
+from pcngd.report import load
 from pcngd.report.figures.canvas import house_style
 from pcngd.report.statistics import estimate, paired
+from pcngd.report.tables import runs_table
 
 SCORES = Path(__file__).parent / "scores"
 # Draws on a figure and returns its table; the file's name; its size in inches.
 Illustrated = tuple[Callable[[Figure], str], str, tuple[float, float]]
+
+
+def all_runs(folder: Path) -> pd.DataFrame:
+    """The report's runs.csv: a row for each run that counts."""
+    return runs_table(load(folder))
+
+
+def best_runs(folder: Path) -> pd.DataFrame:
+    """The replicas of each method's best setting. The scores after logit adjustment are those of `shifted_LR`."""
+    runs = all_runs(folder)
+    adjusted = list(runs.filter(regex="^(chosen|last)_shifted_"))
+    shifted = runs.loc[runs["best_shifted"] == 1, ["problem", "method", "replica", "LR", *adjusted]]
+    plain = runs[runs["best"] == 1].drop(columns=adjusted)
+    return plain.merge(shifted.rename(columns={"LR": "shifted_LR"}), how="left", on=["problem", "method", "replica"])
 
 
 def mean_and_error(shares: Iterable[float]) -> str:
@@ -23,7 +39,7 @@ def mean_and_error(shares: Iterable[float]) -> str:
 def gain(ours: pd.Series, rival: pd.Series) -> str:
     """The 95% interval of the difference, between scores that are indexed by replica."""
     low, high = paired(ours.to_dict(), rival.to_dict()).interval
-    return f"{100 * low:+.1f} to {100 * high:+.1f}"
+    return f"{100 * low:+.1f} to {100 * high:+.1f}".replace("-", "−")
 
 
 def store(name: str, scores: pd.DataFrame) -> None:

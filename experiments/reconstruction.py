@@ -10,24 +10,30 @@ from matplotlib.figure import Figure
 from benchmarks.runs import trainer_for
 from benchmarks.tables import markdown
 from pcngd.report.figures.canvas import house_style
-from pcngd.training.clients.privacy import reconstruct
+from pcngd.training.clients.privacy import Accountant, reconstruct
 
-NOISES, EXAMPLES, SHOWN, SEED = (0, 0.001, 0.01, 0.1, 1), 50, 8, 2023
+NOISES = (0, 0.001, 0.01, 0.1, 1)
+EXAMPLES = 50
+SHOWN = 8
+SEED = 2023
+DELTA = 1e-5
 
 
 def attack(data_folder: str, noise: float) -> tuple[np.ndarray, np.ndarray, float | None]:
-    """The examples, what the first layer's changes give away, and one round's ε. Each round starts afresh."""
+    """The examples, what the first layer's changes give away, and the ε of one round with this much secret noise."""
     params = {"Dataset": "MNIST", "DataFolder": data_folder, "Architecture": "MLP:200x200", "majority": 100, "BS": 1}
     params |= {"algorithm": "LocalSGD", "clients": 1, "clip": 0.1, "noise": noise, "seed": SEED, "device": "cpu"}
-    trainer = trainer_for(params)
-    start, examples, found = trainer.weights.read(), [], []
+    trainer = trainer_for(params | {"secret_noise": False})  # so that the figures can be repeated
+    start = trainer.weights.read()
+    examples = []
+    found = []
     for _ in range(EXAMPLES):
         planned = trainer.draw_batch()
-        examples.append(trainer.splits["train"].take(torch.from_numpy(planned.tasks[0].rows[0]))[0].flatten())
+        examples.append(trainer.splits["train"].take(torch.from_numpy(planned.tasks[0].batches[0]))[0].flatten())
         trainer.update(trainer.direction(planned))
         found.append(reconstruct(*trainer.weights.parts(trainer.weights.read() - start)[:2]))
         trainer.weights.write(start)
-    return np.stack(examples), np.stack(found), trainer.accountant.epsilon(1) if trainer.accountant else None
+    return np.stack(examples), np.stack(found), Accountant(1.0, noise, DELTA).epsilon(1) if noise else None
 
 
 def main() -> None:
@@ -35,7 +41,8 @@ def main() -> None:
     parser.add_argument("DataFolder", help="where MNIST is, or gets downloaded to")
     parser.add_argument("--figures", type=Path, default=Path("docs/figures"), help="default: docs/figures")
     options = parser.parse_args()
-    pictures, lines = {}, []
+    pictures = {}
+    lines = []
     for noise in NOISES:
         pictures["example"], found, epsilon = attack(options.DataFolder, noise)
         pictures[f"noise {noise:g}"] = found

@@ -52,18 +52,18 @@ def claims() -> str:
     )
     steps["fell"] = steps["change"] < 0
     columns = {}
-    for ratio, own in steps.groupby("imbalance"):
-        both_fell = own.groupby(["algorithm", "SampleIndex", "step"])["fell"].all()
-        plain = own[own["algorithm"] == "GD"]
+    for ratio, at_ratio in steps.groupby("imbalance"):
+        both_fell = at_ratio.groupby(["algorithm", "SampleIndex", "step"])["fell"].all()
+        plain = at_ratio[at_ratio["algorithm"] == "GD"]
         projected = cosines[cosines["imbalance"] == ratio].groupby("SampleIndex")[CLASSES].mean()
         lengths = setbacks.loc[setbacks["imbalance"] == ratio, "train/minority_loss_rise_steps"]
         columns[f"{ratio:g}:1"] = {
             "small steps that lower both losses: GD": count(both_fell["GD"]),
-            "… PCNGD": count(both_fell["PCNGD"]),
+            "small steps that lower both losses: PCNGD": count(both_fell["PCNGD"]),
             "GD's changes of loss whose sign 1 + C·cos α predicts": count((plain["criterion"] > 0) == plain["fell"]),
             "PCNSGD's p_l, in percent: majority": mean_and_error(projected["majority"]),
-            "… minority": mean_and_error(projected["minority"]),
-            "steps for which SGD raises the minority's loss": "; ".join(f"{one:,.0f}" for one in sorted(lengths)),
+            "PCNSGD's p_l, in percent: minority": mean_and_error(projected["minority"]),
+            "steps for which SGD raises the minority's loss": "; ".join(f"{length:,.0f}" for length in sorted(lengths)),
         }
     table = pd.DataFrame(columns).reset_index(names="measure")
     return markdown(list(table.columns), table.to_numpy().tolist())

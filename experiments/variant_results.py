@@ -1,13 +1,11 @@
 """The tables of variants.sh: each variant on validation data, and the best one's test on fresh seeds."""
 
 from pathlib import Path
-from statistics import mean
 
 import pandas as pd
 
-import pcngd
 from benchmarks.tables import markdown
-from experiments.pages import SCORES, gain, mean_and_error, store
+from experiments.pages import SCORES, best_runs, gain, mean_and_error, store
 
 EXPLORING_REPLICA = 1
 RIVAL = "SGD+O"
@@ -17,13 +15,14 @@ def collect(results: Path) -> None:
     """At the last step, as in the match."""
     if not (results / "variants").exists():
         return
-    last = pcngd.load_results(results / "variants").query("best").groupby("folder").tail(1)
-    rule = last["algorithm"].mask(last["first_rule"].notna(), last["algorithm"] + " after " + last["first_rule"])
-    scores = pd.DataFrame({"rule": rule, "LR": last["LR"], "replica": last["SampleIndex"]})
-    for split in ("valid", "test"):
-        recalls = last[f"{split}/recall"]
-        scores[f"{split}_macro"], scores[f"{split}_worst"] = recalls.map(mean), recalls.map(min)
-    store("variants", scores)
+    runs = best_runs(results / "variants")
+    first_rule = runs["method"].str.extract(r"after \d+ steps of (\S+)", expand=False)
+    rule = runs["algorithm"] + first_rule.map(" after {}".format, na_action="ignore").fillna("")
+    scores = {"rule": rule, "LR": runs["LR"], "replica": runs["replica"]}
+    for split, prefix in (("valid", "last_valid"), ("test", "last")):
+        scores[f"{split}_macro"] = runs[f"{prefix}_macro_recall"]
+        scores[f"{split}_worst"] = runs[f"{prefix}_worst_recall"]
+    store("variants", pd.DataFrame(scores))
 
 
 def table() -> str:
@@ -32,11 +31,12 @@ def table() -> str:
     fresh = runs[runs["replica"] != EXPLORING_REPLICA].set_index(["rule", "replica"])
     lines = []
     for run in explored.to_dict("records"):
-        rule, confirmed = run["rule"], ["", "", ""]
+        rule = run["rule"]
+        confirmed = ["", "", ""]
         if rule in fresh.index:
-            own = fresh.loc[rule]
-            lead = "" if rule == RIVAL else gain(own["test_macro"], fresh["test_macro"][RIVAL])
-            confirmed = [lead, mean_and_error(own["test_macro"]), mean_and_error(own["test_worst"])]
+            replicas = fresh.loc[rule]
+            lead = "" if rule == RIVAL else gain(replicas["test_macro"], fresh["test_macro"][RIVAL])
+            confirmed = [lead, mean_and_error(replicas["test_macro"]), mean_and_error(replicas["test_worst"])]
         on_validation = [f"{100 * run[score]:.1f}" for score in ("valid_macro", "valid_worst")]
         lines.append([rule, f"{run['LR']:g}", *on_validation, *confirmed])
     explored_columns = ["validation: macro recall", "worst class"]

@@ -41,7 +41,8 @@ def objective(folder: str, weights: np.ndarray) -> float:
 def optimum(folder: str) -> float:
     """By Newton's method."""
     x, signs = rows_and_signs(folder)
-    weights, gradient = np.zeros(x.shape[1]), np.ones(1)
+    weights = np.zeros(x.shape[1])
+    gradient = np.ones(1)
     while np.linalg.norm(gradient) > 1e-8:
         wrong = special.expit(-signs * (x @ weights))
         gradient = weights - x.T @ (signs * wrong)

@@ -1,6 +1,7 @@
 """The docs' Python examples run, and their links lead somewhere."""
 
 import re
+import runpy
 import subprocess
 import sys
 
@@ -44,11 +45,11 @@ def test_the_options_page_is_what_the_code_declares():
 @pytest.mark.parametrize(
     ("script", "page"), [("class", "results"), ("client", "results-clients"), ("domain", "results-domains")]
 )
-def test_a_results_page_has_the_means_of_the_stored_scores(script, page, tmp_path):
-    command = [sys.executable, "-m", f"experiments.{script}_results", "--figures", tmp_path]
-    tables = subprocess.check_output(command, cwd=runs.ROOT, encoding="utf-8")
-    text = (runs.ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8").replace("**", "")
-    means = re.findall(r"[\d.]+ ± [\d.]+", tables)
-    assert means and [mean for mean in means if mean not in text] == []
+def test_a_results_page_has_the_tables_of_the_stored_scores_row_for_row(script, page, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script, "--figures", str(tmp_path)])
+    runpy.run_path(runs.ROOT / "experiments" / f"{script}_results.py", run_name="__main__")
+    text = (runs.ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    tables = capsys.readouterr().out.strip().split("\n\n")
+    assert len(tables) >= 3 and [table for table in tables if table not in text.split("\n\n")] == []
     drawn = [figure.name for figure in tmp_path.iterdir()]
     assert drawn and [name for name in drawn if f"(figures/{name})" not in text] == []
