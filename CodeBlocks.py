@@ -1,13 +1,14 @@
-"""The bricks of a run: the networks, the rules, the data sets and the measures, and `Bricks`, which joins them.
+"""What a researcher edits: the rules, losses, optimisers, schedules, scores, data sets and networks, each in a table.
 
-Each of the four has a table below. Add to it here, in a `--define` file, or from a script: see docs/extending.md.
+`Bricks`, at the end, joins them into one run. Add to a table here, in a `--define` file, or from a script: see
+docs/extending.md.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from math import prod
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -30,27 +31,45 @@ from pcngd.algorithms.federated.scaffold import Scaffold
 from pcngd.algorithms.per_class import Rule
 from pcngd.algorithms.per_class.rescaled import Rescaled
 from pcngd.config.checks import integer, places
+from pcngd.config.entries import BelowOne, NotNegative, chosen_entry
 from pcngd.config.options import option
+from pcngd.config.training import open_ended
 from pcngd.data import READERS
 from pcngd.data.samplers import oversampled, proportional, proportional_with_every_class, shuffled, whole_set
 from pcngd.errors import BadInput, choose, notice
-from pcngd.gradients.gradient import Gradient
+from pcngd.gradients.gradient import Gradient, cross_entropy
 from pcngd.gradients.needs import needs_no_gradients, weighs_each_class_alone
 from pcngd.gradients.weighting import GroupStatistics
 from pcngd.machine import explain_lack_of_memory, release_freed_memory, set_up_machine
 from pcngd.measures.measurer import Measurer
+from pcngd.networks.heads import give_loss_its_head
 from pcngd.networks.pretrained import Backbone
-from pcngd.runner.assembly import assemble, stored_network
-from pcngd.runner.config import config_of
+from pcngd.runner.assembly import assemble
+from pcngd.runner.config import as_begun, config_of
 from pcngd.runner.definitions import Definitions, run_definitions
 from pcngd.runner.naming import run_path
 from pcngd.runner.settings import Settings, check_params
+from pcngd.runner.stored_networks import stored_network
+from pcngd.scores import BUILT_IN_SCORES
 from pcngd.seeds import clock_seed
 from pcngd.store.folder import RunFolder
+from pcngd.training.losses import Loss
 
-__all__ = ["DATASETS", "MEASURES", "NETS", "RULES", "Bricks", "choose_seed", "load_net"]
+__all__ = ["DATASETS", "LOSSES", "MEASURES", "NETS", "OPTIMIZERS", "RULES", "SCHEDULES", "SCORES"]
+__all__ += [
+    "Bricks",
+    "FedAvg",
+    "Loss",
+    "Net",
+    "NetSpec",
+    "NetVariables",
+    "Objective",
+    "Rule",
+    "choose_seed",
+    "load_net",
+]
 __all__ += ["CNN", "MLP", "VGG16", "CifarResNet32", "Linear", "MultiPerceptron", "Pretrained", "ResNet18", "ResNet32"]
-__all__ += ["FedAvg", "Net", "NetSpec", "NetVariables", "Objective", "Rule", "mean", "option", "unit_norm"]
+__all__ += ["StandardResNet18", "bisection", "mean", "open_ended", "option", "unit_norm"]
 __all__ += ["oversampled", "proportional", "proportional_with_every_class", "shuffled", "whole_set"]
 
 # ----------------------------------------------------------------------------------------------
@@ -122,7 +141,7 @@ RULES: dict[str, Any] = {
     "MinibatchSGD": MinibatchSGD,
     "LocalSGD": LocalSGD,
     "FedAvg": FedAvg,
-    "FedPCN": FedPCN,
+    "FedPCN": FedPCN(unit_norm),
     "FedProx": FedProx,
     "SCAFFOLD": Scaffold,
     # On domains
@@ -136,11 +155,142 @@ RULES: dict[str, Any] = {
 }
 # fmt: on
 
-# Yours is a function from DataFolder to {"train": a torch Dataset, "test": another}.
-DATASETS: dict[str, Any] = dict(READERS)
+# ----------------------------------------------------------------------------------------------
+# THE LOSSES. Each gives one value for each example. `counts` holds the classes' training counts n_l.
+#
+# In this table and the next two, an argument whose default is a number is an option: --loss focal:1.5 sets gamma.
+# ----------------------------------------------------------------------------------------------
+
+
+def plain_loss(logits: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+    """−log p_y, the cross-entropy."""
+    return cross_entropy(logits, targets)
+
+
+def focal(logits: Tensor, targets: Tensor, counts: Tensor, gamma: NotNegative = 2.0) -> Tensor:
+    """−(1 − p_y)^γ·log p_y (Lin et al., ICCV 2017)."""
+    losses = cross_entropy(logits, targets)
+    doubt = -torch.expm1(-losses)
+    return doubt.clamp(min=torch.finfo(losses.dtype).tiny) ** gamma * losses  # a finite derivative at p_y = 1
+
+
+def logit_adjustment(logits: Tensor, targets: Tensor, counts: Tensor, strength: NotNegative = 1.0) -> Tensor:
+    """The cross-entropy after strength·log(n_k / n) is added to logit k (Menon et al., ICLR 2021)."""
+    log_prior = (counts / counts.sum()).log()
+    return cross_entropy(logits + strength * log_prior, targets)
+
+
+def balanced_softmax(logits: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+    """Logit adjustment at strength 1 (Ren et al., NeurIPS 2020)."""
+    return logit_adjustment(logits, targets, counts, strength=1.0)
+
+
+class CosineHead(nn.Linear):
+    """LDAM's last layer: 30·cos between the features and each class's weights."""
+
+    SCALE = 30
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__(features, classes, bias=False)
+        # The rows begin at unit length, since the layer's gradient is inversely proportional to their length.
+        self.weight = nn.Parameter(F.normalize(torch.randn_like(self.weight), dim=1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.SCALE * F.linear(F.normalize(features, dim=-1), F.normalize(self.weight, dim=1))
+
+
+def ldam(logits: Tensor, targets: Tensor, counts: Tensor, margin: NotNegative = 0.5) -> Tensor:
+    """The cross-entropy with the true class's cosine lowered by margin·(n_min / n_y)^¼ (Cao et al., NeurIPS 2019)."""
+    margins = CosineHead.SCALE * margin * (counts.min() / counts) ** 0.25
+    return cross_entropy(logits - F.one_hot(targets, len(counts)) * margins, targets)
+
+
+def inverse_frequency(counts: Tensor) -> Tensor:
+    """Class l weighs 1 / n_l."""
+    return 1 / counts
+
+
+def effective_number(counts: Tensor, beta: BelowOne = 0.999) -> Tensor:
+    """Class l weighs 1 / (1 − β^n_l) (Cui et al., CVPR 2019)."""
+    return 1 / (1 - beta ** counts.double())
+
+
+LOSSES: dict[str, Any] = {
+    "cross-entropy": plain_loss,
+    "inverse-frequency": Loss(plain_loss, class_weights=inverse_frequency),
+    "effective-number": Loss(plain_loss, class_weights=effective_number),
+    "focal": focal,
+    "balanced-softmax": balanced_softmax,
+    "logit-adjustment": logit_adjustment,
+    "ldam": Loss(ldam, head=CosineHead),
+}
+
+# ----------------------------------------------------------------------------------------------
+# THE OPTIMISERS. Each gets the rule's direction d in place of the gradient.
+# ----------------------------------------------------------------------------------------------
+
+
+def sgd(parameters: list[Tensor], lr: float, momentum: float = 0, weight_decay: float = 0) -> Any:
+    if not momentum and not weight_decay:
+        return None  # x ← x − η·d needs no optimiser, and torch.optim takes seconds to load
+    return torch.optim.SGD(parameters, lr, momentum, weight_decay=weight_decay)
+
+
+OPTIMIZERS: dict[str, Any] = {
+    "sgd": sgd,
+    "adam": lambda parameters, lr, weight_decay=0: torch.optim.Adam(parameters, lr, weight_decay=weight_decay),
+    "adamw": lambda parameters, lr, weight_decay=0: torch.optim.AdamW(parameters, lr, weight_decay=weight_decay),
+}
+
+# ----------------------------------------------------------------------------------------------
+# THE SCHEDULES. Each gives the factor on LR after `step` completed steps. `horizon` is --horizon, or the budget.
+# ----------------------------------------------------------------------------------------------
+
+
+def cosine(step: int, horizon: int) -> float:
+    """From 1 to 0, along half a cosine."""
+    return (1 + math.cos(math.pi * min(step / horizon, 1))) / 2
+
+
+def long_tail_steps(step: int, horizon: int) -> float:
+    """The long-tail recipe, here over 200 epochs: 5 of warm-up, and a division by 100 at 160 and again at 180."""
+    warm_up = min(1, (step + 1) / max(1, horizon / 40))
+    divisions = (step / horizon >= 0.8) + (step / horizon >= 0.9)
+    return warm_up * 0.01**divisions
+
+
+@open_ended
+def decades(step: int, horizon: int, steps_per_epoch: float) -> float:
+    """The authors' schedule: a division by 10 from the 8th epoch on, and again from the 80th and the 800th."""
+    epoch = step // steps_per_epoch + 1
+    divisions = (epoch >= 8) + (epoch >= 80) + (epoch >= 800)
+    return 0.1**divisions
+
+
+SCHEDULES: dict[str, Any] = {
+    "constant": open_ended(lambda step, horizon: 1.0),
+    "cosine": cosine,
+    "step": long_tail_steps,
+    "inverse": lambda step, horizon: 1 / (1 + step / horizon),
+    "decades": decades,
+}
+
+# ----------------------------------------------------------------------------------------------
+# THE SCORES, MEASURES AND DATA SETS
+# ----------------------------------------------------------------------------------------------
+
+# Yours is a function from a whole split's logits and targets to a number or a list. pcngd/scores.py has ours.
+SCORES: dict[str, Any] = dict(BUILT_IN_SCORES)
 
 # Yours is a function from the network to a number or a list. It is taken at every measurement.
 MEASURES: dict[str, Callable[[Any], Any]] = {}
+
+# Yours is a function from DataFolder to {"train": a torch Dataset, "test": another}.
+DATASETS: dict[str, Any] = dict(READERS)
+
+# ----------------------------------------------------------------------------------------------
+# WHAT NETWORKS ARE MADE OF
+# ----------------------------------------------------------------------------------------------
 
 
 class NetVariables:
@@ -160,10 +310,26 @@ class NetVariables:
 
 @dataclass(frozen=True)
 class NetSpec:
-    """What a network is built for, and the layers that its options ask for."""
+    """What a network is built for, and the layers that its options ask for.
+
+    Args:
+        name: The Architecture, such as MLP:200x200.
+        shape: The shape of one input.
+        classes: The number of logits that the network must return.
+        GF: The channels in each GroupNorm group, or 0 for no GroupNorm.
+        DP: The dropout probability.
+        image_size: --image-size, for a network that resizes images itself.
+        freeze: --freeze, for a pretrained network.
+        head_width: --head-width, for a pretrained network.
+        norm: `group` or `batch`, as --norm says.
+
+    Example:
+        >>> NetSpec("Mine", (3, 32, 32), classes=10, DP=0.5).dropout()
+        [Dropout(p=0.5, inplace=False)]
+    """
 
     name: str
-    shape: tuple[int, ...]  # of one input
+    shape: tuple[int, ...]
     classes: int
     GF: int = 0
     DP: float = 0
@@ -216,12 +382,14 @@ class Net(NetVariables, nn.Module):
         return logits
 
 
-def he(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+def he(layer: nn.Linear | nn.Conv2d, keep_bias: bool = False) -> nn.Module:
+    """He's initialisation. The bias becomes zero, unless it is kept as torch drew it."""
     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
-    return without_offset(layer)
+    return layer if keep_bias else without_offset(layer)
 
 
 def xavier(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+    """Xavier's initialisation, with a zero bias."""
     nn.init.xavier_normal_(layer.weight)
     return without_offset(layer)
 
@@ -241,7 +409,7 @@ class Linear(Net):
     ignores = ("GF", "DP", "norm")
 
     def __init__(self, spec: NetSpec) -> None:
-        super().__init__(nn.Flatten(), nn.Linear(prod(spec.shape), spec.classes))
+        super().__init__(nn.Flatten(), nn.Linear(math.prod(spec.shape), spec.classes))
 
 
 class MultiPerceptron(Net):
@@ -250,8 +418,10 @@ class MultiPerceptron(Net):
     def __init__(self, spec: NetSpec) -> None:
         super().__init__(
             nn.Flatten(),
-            *(he(nn.Linear(prod(spec.shape), 32)), nn.ReLU()),
-            *(he(nn.Linear(32, 32)), nn.Tanh()),
+            he(nn.Linear(math.prod(spec.shape), 32), keep_bias=True),
+            nn.ReLU(),
+            he(nn.Linear(32, 32), keep_bias=True),
+            nn.Tanh(),
             xavier(nn.Linear(32, spec.classes)),
         )
 
@@ -263,11 +433,13 @@ class MLP(Net):
 
     @staticmethod
     def checked_name(widths: str) -> str:
-        check, what = integer(1, 2**16), f"each width in MLP:{widths} (written as in MLP:200x200)"
+        check = integer(1, 2**16)
+        what = f"each width in MLP:{widths} (written as in MLP:200x200)"
         return "x".join(str(check(width, what)) for width in widths.split("x"))
 
     def __init__(self, spec: NetSpec) -> None:
-        sizes = [prod(spec.shape), *map(int, self.checked_name(spec.name.lower().partition(":")[2]).split("x"))]
+        widths = self.checked_name(spec.name.lower().partition(":")[2]).split("x")
+        sizes = [math.prod(spec.shape), *map(int, widths)]
         layers: list[nn.Module] = [nn.Flatten()]
         for inputs, outputs in pairwise(sizes):
             layers += [xavier(nn.Linear(inputs, outputs)), nn.ReLU(), *spec.dropout()]
@@ -296,9 +468,12 @@ class CNN(Net):
     def __init__(self, spec: NetSpec) -> None:
         channels, height, width = spec.image(smallest=4)
         super().__init__(
-            # ReLU and max-pooling commute, and this order leaves ReLU a quarter of the work.
-            *(he(nn.Conv2d(channels, 16, 5, padding=2)), nn.MaxPool2d(2), nn.ReLU()),
-            *(xavier(nn.Conv2d(16, 32, 5, padding=2)), nn.Tanh(), nn.AvgPool2d(2)),
+            he(nn.Conv2d(channels, 16, 5, padding=2)),
+            nn.MaxPool2d(2),  # it commutes with ReLU, and this order leaves ReLU a quarter of the work
+            nn.ReLU(),
+            he(nn.Conv2d(16, 32, 5, padding=2)),
+            nn.Tanh(),
+            nn.AvgPool2d(2),
             nn.Flatten(),
             xavier(nn.Linear(32 * (height // 4) * (width // 4), spec.classes)),
         )
@@ -320,14 +495,20 @@ class VGG16(Net):
 
 
 class Residual(nn.Module):
-    def __init__(self, spec: NetSpec, channels: int, width: int, stride: int) -> None:
+    def __init__(self, spec: NetSpec, channels: int, width: int, relu_before_sum: bool) -> None:
         super().__init__()
+        stride = width // channels
         self.body = nn.Sequential(
-            *(nn.Conv2d(channels, width, 3, stride, padding=1), *spec.normalisation(width), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(width, width, 3, padding=1), *spec.normalisation(width)),
+            nn.Conv2d(channels, width, 3, stride, padding=1),
+            *spec.normalisation(width),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(width, width, 3, padding=1),
+            *spec.normalisation(width),
         )
+        if relu_before_sum:
+            self.body.append(nn.ReLU(inplace=True))
         self.shortcut = nn.Sequential()
-        if stride != 1 or channels != width:
+        if stride > 1:
             self.shortcut = nn.Sequential(nn.Conv2d(channels, width, 1, stride), *spec.normalisation(width))
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -335,25 +516,46 @@ class Residual(nn.Module):
         return total.relu_()
 
 
-def residual_stages(spec: NetSpec, widths: tuple[int, ...], depth: int) -> list[nn.Module]:
-    """Each stage after the first halves the map. The classifier follows."""
+def residual_stages(
+    spec: NetSpec, widths: tuple[int, ...], depth: int, relu_before_sum: bool = False
+) -> list[nn.Module]:
+    """Each stage after the first doubles the channels and halves the map. The classifier follows."""
+    if spec.GF == 1 and widths[-1] == 512 and max(spec.image()[1:]) <= 32:
+        notice(f"with GF=1, GroupNorm erases the 1×1 maps of {spec.name}'s last stage, and it cannot learn; raise GF.")
     layers: list[nn.Module] = []
     channels = widths[0]
     for width in widths:
         for _ in range(depth):
-            layers.append(Residual(spec, channels, width, stride=1 if width == channels else 2))
+            layers.append(Residual(spec, channels, width, relu_before_sum))
             channels = width
     return [*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, spec.classes)]
 
 
 class ResNet18(Net):
+    """The authors': the stem pools before it normalises, and each block has a ReLU before its sum too."""
+
     ignores = ("DP",)
 
     def __init__(self, spec: NetSpec) -> None:
-        if spec.GF == 1 and max(spec.image()[1:]) <= 32:
-            notice("with GF=1, GroupNorm erases the 1×1 maps of ResNet18's last stage, and it cannot learn; raise GF.")
         super().__init__(
-            *(nn.Conv2d(spec.image()[0], 64, 7, stride=2, padding=3), *spec.normalisation(64), nn.ReLU(inplace=True)),
+            nn.Conv2d(spec.image()[0], 64, 7, stride=2, padding=3),
+            nn.MaxPool2d(3, stride=2, padding=1),
+            *spec.normalisation(64),
+            nn.ReLU(inplace=True),
+            *residual_stages(spec, (64, 128, 256, 512), depth=2, relu_before_sum=True),
+        )
+
+
+class StandardResNet18(Net):
+    """The usual ImageNet layout, with biases on its convolutions."""
+
+    ignores = ("DP",)
+
+    def __init__(self, spec: NetSpec) -> None:
+        super().__init__(
+            nn.Conv2d(spec.image()[0], 64, 7, stride=2, padding=3),
+            *spec.normalisation(64),
+            nn.ReLU(inplace=True),
             nn.MaxPool2d(3, stride=2, padding=1),
             *residual_stages(spec, (64, 128, 256, 512), depth=2),
         )
@@ -364,7 +566,9 @@ class ResNet32(Net):
 
     def __init__(self, spec: NetSpec) -> None:
         super().__init__(
-            *(nn.Conv2d(spec.image()[0], 16, 3, padding=1), *spec.normalisation(16), nn.ReLU(inplace=True)),
+            nn.Conv2d(spec.image()[0], 16, 3, padding=1),
+            *spec.normalisation(16),
+            nn.ReLU(inplace=True),
             *residual_stages(spec, (16, 32, 64), depth=5),
         )
 
@@ -374,10 +578,14 @@ class PaddedResidual(nn.Module):
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
-        self.stride, self.padding = width // channels, (width - channels) // 2
+        self.stride = width // channels
+        self.padding = (width - channels) // 2
         self.body = nn.Sequential(
-            *(he(nn.Conv2d(channels, width, 3, self.stride, padding=1, bias=False)), nn.BatchNorm2d(width), nn.ReLU()),
-            *(he(nn.Conv2d(width, width, 3, padding=1, bias=False)), nn.BatchNorm2d(width)),
+            he(nn.Conv2d(channels, width, 3, self.stride, padding=1, bias=False)),
+            nn.BatchNorm2d(width),
+            nn.ReLU(),
+            he(nn.Conv2d(width, width, 3, padding=1, bias=False)),
+            nn.BatchNorm2d(width),
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -395,9 +603,13 @@ class CifarResNet32(Net):
     def __init__(self, spec: NetSpec) -> None:
         widths = [16] * 6 + [32] * 5 + [64] * 5
         super().__init__(
-            *(he(nn.Conv2d(spec.image()[0], 16, 3, padding=1, bias=False)), nn.BatchNorm2d(16), nn.ReLU()),
+            he(nn.Conv2d(spec.image()[0], 16, 3, padding=1, bias=False)),
+            nn.BatchNorm2d(16),
+            nn.ReLU(),
             *(PaddedResidual(channels, width) for channels, width in pairwise(widths)),
-            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), he(nn.Linear(64, spec.classes))),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            he(nn.Linear(64, spec.classes)),
         )
 
 
@@ -415,11 +627,16 @@ class Torchvision(Net):
     def __init__(self, spec: NetSpec) -> None:
         from torchvision import models
 
-        name, channels, side = spec.name.partition(":")[2], spec.image()[0], spec.image_size or spec.image()[1]
+        name = spec.name.partition(":")[2]
+        channels, height, _ = spec.image()
+        side = spec.image_size or height
         if channels not in (1, 3):
             raise BadInput(f"{spec.name} takes grey or colour images, and these have {channels} channels; use CNN.")
-        options: dict[str, Any] = {"image_size": side} if name.startswith("vit_") else {}
-        options |= {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
+        options: dict[str, Any] = {}
+        if name.startswith("vit_"):
+            options = {"image_size": side}
+        elif name in ("googlenet", "inception_v3"):
+            options = {"aux_logits": False, "init_weights": True}
         try:
             super().__init__(models.get_model(name, num_classes=spec.classes, **options))
         except AssertionError as error:
@@ -455,6 +672,7 @@ NETS: dict[str, Any] = {
     "CNN": CNN,
     "VGG16": VGG16,
     "ResNet18": ResNet18,
+    "StandardResNet18": StandardResNet18,
     "ResNet32": ResNet32,
     "CifarResNet32": CifarResNet32,
 }
@@ -473,7 +691,7 @@ NET_FAMILIES = {
 def definitions(files: Iterable[str] = ()) -> Definitions:
     """The tables above, once these --define files have added to them."""
     run_definitions(files)
-    return Definitions(NETS, NET_FAMILIES, RULES, DATASETS, MEASURES)
+    return Definitions(NETS, NET_FAMILIES, RULES, DATASETS, MEASURES, LOSSES, OPTIMIZERS, SCHEDULES, SCORES)
 
 
 def checked(params: Mapping[str, Any]) -> Settings:
@@ -494,24 +712,33 @@ def choose_seed(params: Mapping[str, Any]) -> int:
 
 
 def new_net(options: Mapping[str, Any], shape: tuple[int, ...], classes: int) -> Any:
-    """Any `nn.Module` that NETS gives becomes a `Net` too, and its weights keep their names."""
     name, build = definitions().network(options["Architecture"])
-    own = {field.name: options[field.name] for field in fields(NetSpec)[3:] if field.name in options}
-    net = build(NetSpec(name, shape, classes, **own))
+    layer_options = {field.name: options[field.name] for field in fields(NetSpec)[3:] if field.name in options}
+    net = build(NetSpec(name, shape, classes, **layer_options))
     if not isinstance(net, nn.Module):
         raise BadInput(f"NETS[{name!r}] gives a {type(net).__name__}; give a function from a NetSpec to an nn.Module.")
     if not any(parameter.requires_grad for parameter in net.parameters()):
         raise BadInput(f"NETS[{name!r}] gives a network with no trainable parameter; give it a layer with weights.")
-    if not isinstance(net, NetVariables):
-        net.__class__ = type(type(net).__name__, (type(net), Net), {})
-        vars(net)["measurements"] = []
+    if options.get("has_loss_head"):
+        loss = chosen_entry(options["loss"], LOSSES, "--loss")
+        give_loss_its_head(net, classes, loss.definition.head, loss.name)
+    if not isinstance(net, NetVariables):  # it keeps its own class, and gains these
+        variables = NetVariables()
+        vars(net).update(measurements=variables.measurements, record=variables.record, curve=variables.curve)
     return net
 
 
 def load_net(run_folder: str | PathLike[str], which: str = "last") -> Net:
-    """A finished run's `last` or `best` network with its measurements, on the CPU and in evaluation mode.
+    """A finished run's network, on the CPU and in evaluation mode.
 
     It needs no data, and runs no code that the folder names: register a network of your own first.
+
+    Args:
+        run_folder: The folder that holds the run's config.json, such as `bricks.folder`.
+        which: `last` for the final weights, or `best` for those with the best validation macro recall.
+
+    Returns:
+        The network. Its `measurements` and `curve(key)` give the run's measurements.
     """
     net: Any
     net, measurements = stored_network(Path(run_folder).expanduser(), which, new_net)
@@ -520,27 +747,44 @@ def load_net(run_folder: str | PathLike[str], which: str = "last") -> Net:
 
 
 class Bricks:
-    """Everything one run needs. Making it checks `params` and reads the data, and writes no result."""
+    """Everything one run needs. Making it checks `params` and reads the data, and writes no result.
+
+    Args:
+        params: MainBlock.py's nine arguments and its options, by name and with underscores. Each has a default.
+
+    Attributes:
+        model: The network, with its `measurements`.
+        loaders: A `DataLoader` for each class, which yields that class's part of each batch.
+        folder: The run's folder.
+        config: What the run's config.json will hold.
+
+    Example:
+        >>> bricks = Bricks({"algorithm": "PCNSGD", "classes": "3,8", "imbalance": 5, "seed": 1})
+        >>> batch = next(zip(*bricks.loaders))
+        >>> bricks.update(bricks.direction(batch))
+        >>> [len(targets) for inputs, targets in batch]
+        [43, 8]
+    """
 
     def __init__(self, params: Mapping[str, Any]) -> None:
         settings = checked({**params, "seed": choose_seed(params)})
         settings.notice_idle_options()
-        machine, folder = set_up_machine(settings.machine), RunFolder(run_path(settings))
+        machine = set_up_machine(settings.machine)
+        folder = RunFolder(run_path(settings))
+        stored = machine.broadcast(folder.stored_config)  # None for a new run
+        settings = as_begun(settings, stored)
         with explain_lack_of_memory("keep fewer examples with --majority or --classes"):
-            self._trainer, digests = assemble(settings, new_net, machine, folder.path)
+            self._trainer, origin = assemble(settings, new_net, machine, folder.path, stored)
         release_freed_memory()
+        self._measurer = Measurer(self._trainer, settings.measuring, SCORES, MEASURES, stored)
         self.model: Any = self._trainer.model
-        self._measurer = Measurer(
-            self._trainer, settings.measuring, dict(MEASURES), machine.broadcast(folder.stored_config)
-        )
-        measurements: Any = self.model.measurements
-        config = config_of(settings, definitions(), self._measurer, digests)
+        self.loaders = self._trainer.class_loaders()
+        self.folder = folder.path
+        self.config = config_of(settings, definitions(), self._measurer, origin, stored)
 
         from pcngd.runner.record import RunRecord  # only now: the networks and rules need torch and numpy alone
 
-        self._record = RunRecord(settings, self._measurer, folder, config, measurements)
-        self.loaders = self._trainer.class_loaders()
-        self.folder = folder.path
+        self._record = RunRecord(settings, self._measurer, folder, self.config, self.model.measurements)
 
     def open_run(self) -> AbstractContextManager[None]:
         """Takes the run's folder, and restores its checkpoint if it has one."""
@@ -555,14 +799,20 @@ class Bricks:
         return self._trainer.draw_batch()
 
     def direction(self, batch: Any) -> Gradient:
-        """The rule's d, as a dict from each parameter to its part."""
+        """The rule's d, as a dict from each parameter to its part.
+
+        Args:
+            batch: What `draw_batch` returns, or one `(inputs, targets)` for each class, as `loaders` yield them.
+        """
         return self._trainer.direction(batch)
 
     def update(self, direction: Gradient) -> None:
+        """Takes the step x ← x − η·d, or lets the optimiser take its own."""
         with self._measurer.watching_step():
             self._trainer.update(direction)
 
     def measure_if_due(self) -> None:
+        """At the steps that the run's options choose, saves a checkpoint and takes a measurement."""
         measurement = self._record.measure_if_due()
         if measurement is not None:
             self.model.record(measurement)

@@ -64,7 +64,6 @@ DEFAULTS: dict[str, Any] = {
     "precision": "fp32",
     "engine": "auto",
     "batch_norm": "exact",
-    "compile": False,
     "process_timeout": 600.0,
 }
 

@@ -15,7 +15,7 @@ import numpy as np
 from pcngd.config.training import LOSSES
 from pcngd.measures.measurer import MOST, log_spaced
 from pcngd.store.files import METRICS
-from pcngd.store.first_release import ALGORITHMS
+from pcngd.store.migrations import ALGORITHMS
 from tests.synthetic_runs import write_run
 
 STEPS, REPLICAS = 2000, 5

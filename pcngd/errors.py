@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -45,6 +46,17 @@ def choose(name: object, known: Iterable[str], what: str) -> str:
     hint = f" Did you mean {by_lower[nearest[0]]}?" if nearest else ""
     listed = ", ".join(names[:30]) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
     raise BadInput(f"unknown {what} {wanted!r}.{hint} Choose from {listed}.")
+
+
+@contextmanager
+def blamed_on(definition: str) -> Iterator[None]:
+    """Around the first call of a user's function: a failure gets one message that names the function."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, BadInput) or is_out_of_memory(error):
+            raise
+        raise BadInput(f"{definition} fails with {error!r}; mend it, and run this again.") from error
 
 
 def is_first_process() -> bool:

@@ -28,6 +28,7 @@ def _isolated(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(tmp_path.parent / "wandb-home"))
     torch.manual_seed(0)
     tables = [CodeBlocks.NETS, CodeBlocks.RULES, CodeBlocks.DATASETS, CodeBlocks.MEASURES]
+    tables += [CodeBlocks.LOSSES, CodeBlocks.OPTIMIZERS, CodeBlocks.SCHEDULES, CodeBlocks.SCORES]
     with ExitStack() as restoring:  # nor another test's definitions
         for table in (*tables, definitions._done):
             restoring.enter_context(patch.dict(table))

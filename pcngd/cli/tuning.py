@@ -255,15 +255,15 @@ def _replica_of(name: str) -> int:
 
 def _change_since(scripts: Scripts, params: Mapping[str, Any], folder: Path) -> str | None:
     """In a helper: what a run with these params has that the stored one had not."""
-    from pcngd.runner.provenance import check_unedited
+    from pcngd.runner.provenance import ONLY_OBSERVING, edited
 
     stored = files.read_config(folder)
-    config = import_module(scripts.code_blocks).Bricks(params)._record.config
+    config = import_module(scripts.code_blocks).Bricks(params).config
     if config["data_fingerprint"] != stored["data_fingerprint"]:
         return "the data have changed"
-    for what, now in config["definitions"].items():
-        try:
-            check_unedited(stored.get("definitions", {}), {what: now}, folder, bool(params.get("accept_edits")))
-        except BadInput:
-            return f"{what} has been edited"
+    edits = [
+        what for what in edited(stored["definitions"], config["definitions"]) if not what.startswith(ONLY_OBSERVING)
+    ]
+    if edits and not params.get("accept_edits"):
+        return f"{edits[0]} has been edited"
     return None

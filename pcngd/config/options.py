@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 from pcngd.config import checks
@@ -32,8 +33,8 @@ class Option:
 
     def checked(self, name: str, value: Any) -> Any:
         """None stands for the default."""
-        if self.alone is not None and isinstance(value, bool):
-            value = self.alone if value else False if self.alone is True else None
+        if isinstance(value, bool) and self.alone is not None and self.alone is not True:
+            value = self.alone if value else None
         return self.default if value is None else self.check(value, spelling(name))
 
 
@@ -47,7 +48,25 @@ def option(
     only: Only | None = None,
     tuned: bool = False,
 ) -> Any:
-    """A class attribute that users set as `--its-name`. Without `check`, it takes values of its default's type."""
+    """Declares a class attribute of an algorithm that users set as `--its-name`, or as a key of `params`.
+
+    Args:
+        default: Its value unless it is given.
+        help: What `--list` and `--help` say about it.
+        check: From a value or its text, and the option's name, to the value; it raises a ValueError for a bad one.
+            Without it, the option takes values of its default's type.
+        named_in: The part of the run folder's path that names a value other than the default. None is for an option
+            that does not change the result.
+        alone: Its value when it is given without one.
+        only: The runs on which it can act. On others it is ignored, with a notice.
+        tuned: Whether the report chooses among its values on validation data. Otherwise each value is a method.
+
+    Example:
+        >>> class Tempered(Options):
+        ...     power = option(0.5, "the power of the norm by which a class's gradient is divided", tuned=True)
+        >>> Tempered().power, Tempered(power=0.25).power
+        (0.5, 0.25)
+    """
     by_type = {
         bool: checks.switch,
         int: checks.integer(-checks.LARGEST_INTEGER),
@@ -55,7 +74,9 @@ def option(
         str: checks.text,
     }
     check = check or by_type.get(type(default), checks.finite)
-    return Option(default, help, check, named_in, True if check is checks.switch else alone, only, tuned)
+    if check is checks.switch:
+        alone = True
+    return Option(default, help, check, named_in, alone, only, tuned)
 
 
 class Options:
@@ -65,19 +86,12 @@ class Options:
         declared = self.declared()
         for name in values.keys() - declared.keys():
             raise TypeError(f"{type(self).__name__} has no option {name!r}; declare it with option()")
-        for name, one in declared.items():
-            setattr(self, name, values.get(name, one.default))
+        for name, declaration in declared.items():
+            setattr(self, name, values.get(name, declaration.default))
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        found: dict[str, Option] = {}
-        for base in reversed(cls.__mro__):
-            for name, value in vars(base).items():
-                if isinstance(value, Option):
-                    found[name] = value
-                else:
-                    found.pop(name, None)  # a subclass has fixed it
-        return found
+        return dict(_declared_by(cls))
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.declared()}
@@ -89,6 +103,18 @@ class Options:
 
     def check(self, others: Mapping[str, Any]) -> None:
         """Refuses values that do not go together. `others` holds all of the run's options by name."""
+
+
+@lru_cache(maxsize=256)
+def _declared_by(group: type) -> dict[str, Option]:
+    found: dict[str, Option] = {}
+    for base in reversed(group.__mro__):
+        for name, value in vars(base).items():
+            if isinstance(value, Option):
+                found[name] = value
+            else:
+                found.pop(name, None)  # a subclass has fixed it
+    return found
 
 
 def spelling(name: str) -> str:

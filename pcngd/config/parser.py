@@ -20,20 +20,20 @@ class Parser(argparse.ArgumentParser):
         raise BadInput(f"{message}. See --help.")
 
 
-def add_option(parser: Any, name: str, option: Option, *other_names: str) -> None:
+def add_option(parser: Any, name: str, option: Option) -> None:
     """It is None unless it is given."""
-    flags, help = map(spelling, (name, *other_names)), described(option).replace("%", "%%")
+    help = described(option).replace("%", "%%")
     if name[0].isupper():
         parser.add_argument(name, help=option.help)
     elif option.alone is True:
-        parser.add_argument(*flags, action=argparse.BooleanOptionalAction, help=help)
+        parser.add_argument(spelling(name), action=argparse.BooleanOptionalAction, help=help)
+    elif option.alone:
+        parser.add_argument(spelling(name), metavar="X", help=help, nargs="?", const=option.alone)
     else:
-        parser.add_argument(*flags, metavar="X", help=help, nargs="?" if option.alone else None, const=option.alone)
+        parser.add_argument(spelling(name), metavar="X", help=help)
 
 
 def described(option: Option) -> str:
-    return (
-        option.help
-        if option.default in (None, "") or option.alone is True
-        else f"{option.help} (default: {option.default})"
-    )
+    if option.default in (None, "") or option.alone is True:
+        return option.help
+    return f"{option.help} (default: {option.default})"

@@ -13,7 +13,7 @@ from pcngd.errors import notice
 from pcngd.gradients.batch import BatchGradients
 from pcngd.gradients.gradient import Gradient, cross_entropy
 from pcngd.gradients.matrix import cosine_matrix, row_products
-from pcngd.measures.predictions import MOST_CLASSES_IN_A_MATRIX
+from pcngd.scores import MOST_CLASSES_IN_A_MATRIX
 from pcngd.training.trainer import Trainer
 
 # The cosines need all classes' gradients at once: at most this many numbers (512 MiB in fp32).

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,23 @@ from torch import Tensor
 
 from pcngd.config.options import spelling
 from pcngd.config.run import MeasuringOptions
-from pcngd.errors import BadInput, notice
+from pcngd.errors import BadInput, blamed_on, notice
 from pcngd.gradients.microbatches import share_of
 from pcngd.gradients.weighting import same_draws_afterwards
 from pcngd.measures.class_gradients import ClassGradients, even_sample, sample_rows
-from pcngd.measures.predictions import Predictions, predict, prediction_measures, shifted_scores
+from pcngd.measures.predictions import Predictions, feature_measures, predict
+from pcngd.measures.thresholds import precision_curve, shifted_scores
 from pcngd.measures.weights import WeightMeasures, length
 from pcngd.networks.anatomy import evaluating
+from pcngd.scores import Score
 from pcngd.store import dynamics
 from pcngd.store.measures import Row
 from pcngd.training.trainer import Trainer
 
 # Left to itself, measuring takes about this share of the training's work,
 SHARE_OF_TRAINING = 0.08
-# or this many multiply-adds (a second or two of a CPU), whichever is more.
-ALWAYS_AFFORDABLE = 6e10
+# or this many multiply-adds (about a second of a CPU), whichever is more.
+ALWAYS_AFFORDABLE = 1.5e10
 FEWEST, MOST = 6, 30
 KEPT = ("gradient_sample", "train_sample", "logit_shift", "tau_threshold")
 
@@ -36,20 +38,22 @@ class Measurer:
         self,
         trainer: Trainer[Any],
         options: MeasuringOptions,
-        own: Mapping[str, Callable[[Any], Any]],
+        scores: Mapping[str, Callable[[Tensor, Tensor], Any]],
+        users_measures: Mapping[str, Callable[[Any], Any]],
         stored: Mapping[str, Any] | None = None,
     ) -> None:
-        """`own` are the user's measures, and `stored` the config of a run that goes on."""
-        self.trainer, self.own = trainer, own
-        self.options = options = options if stored is None else _as_stored(options, stored)
-        self.gradients = ClassGradients(trainer, options.gradient_sample, (stored or {}).get("gradient_examples"))
+        """`stored` is the config of a run that goes on."""
+        if "macro_recall" not in scores or "loss" not in scores or "recall" not in scores:
+            raise BadInput("SCORES lacks loss, recall or macro_recall, by which runs are judged; put it back.")
+        self.trainer = trainer
+        self.scores = dict(scores)
+        self.users_measures = dict(users_measures)
+        self.options = _as_stored(options, stored) if stored else options
+        sample_sizes = stored.get("gradient_examples") if stored else None
+        self.gradients = ClassGradients(trainer, self.options.gradient_sample, sample_sizes)
         self.weights = WeightMeasures(trainer.parameters)
         self.train_rows = self._train_sample()
-        count = self._affordable_count() if options.measurements is None else options.measurements
-        steps = {round(step) for step in np.linspace(0, trainer.budget, options.even_measurements + 1)}
-        self._steps = sorted(
-            {trainer.budget, *steps, *(() if options.measure_every else log_spaced(count, trainer.budget))}
-        )
+        self._steps = self._measured_steps()
         self._step_before = -1  # the last update
         self.step_norm: float | None = None
         self.validation: Predictions | None = None  # of the last measurement
@@ -61,12 +65,17 @@ class Measurer:
     def watching_step(self) -> Iterator[None]:
         """Notes the length of a step that a measurement follows."""
         self._step_before = self.trainer.step
-        before = self.weights.flat() if self._is_due_between(self.trainer.step, self.trainer.next_step()) else None
+        self.step_norm = None
+        if not self._is_due_between(self.trainer.step, self.trainer.next_step()):
+            yield
+            return
+        before = self.weights.flat()
         yield
-        self.step_norm = None if before is None else length(self.weights.flat() - before)
+        self.step_norm = length(self.weights.flat() - before)
 
     def measure(self, earlier: list[Row], seconds: float) -> Row:
-        trainer, counts = self.trainer, self.trainer.data.counts
+        trainer = self.trainer
+        counts = trainer.data.counts
         row: dict[str, Any] = {
             "step": trainer.step,
             "epoch": trainer.step / trainer.steps_per_epoch,
@@ -76,10 +85,14 @@ class Measurer:
         }
         with evaluating(trainer.model), trainer.machine.autocast():
             splits = {name: self._predict(name) for name in trainer.splits}
-            row |= prediction_measures(splits, counts, dynamics.rarest(counts))
-            row |= shifted_scores(splits["valid"], splits["test"], counts, self.options.logit_shift)
-            row |= self.gradients.measure()
+            gradient_measures = self.gradients.measure()
         self.validation = splits["valid"]
+        for name, predictions in splits.items():
+            row |= self._scores(name, predictions)
+        row |= precision_curve(splits["test"].outcomes, dynamics.rarest(counts))
+        row |= feature_measures(splits["train"])
+        row |= shifted_scores(splits["valid"].outcomes, splits["test"].outcomes, counts, self.options.logit_shift)
+        row |= gradient_measures
         row |= {"weights/step_norm": self.step_norm} | self.weights.measure()
         row |= trainer.own_measures({name: split.predicted == split.targets for name, split in splits.items()})
         row = {key: _as_json(value, key) for key, value in row.items()}
@@ -91,7 +104,16 @@ class Measurer:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.weights.restore(state)
-        self.step_norm, self._step_before = state["step_norm"], state.get("step_before", self.trainer.step - 1)
+        self.step_norm = state["step_norm"]
+        self._step_before = state.get("step_before", self.trainer.step - 1)
+
+    def _measured_steps(self) -> list[int]:
+        budget = self.trainer.budget
+        steps = {budget, *map(round, np.linspace(0, budget, self.options.even_measurements + 1))}
+        if not self.options.measure_every:
+            count = self.options.measurements
+            steps |= log_spaced(self._affordable_count() if count is None else count, budget)
+        return sorted(steps)
 
     def _is_due_between(self, before: int, after: int) -> bool:
         """A round of clients takes several steps at once, and is measured if any of them is due."""
@@ -101,15 +123,38 @@ class Measurer:
         return bisect_right(self._steps, after) > bisect_right(self._steps, before)
 
     def _predict(self, name: str) -> Predictions:
-        trainer, rows = self.trainer, self.train_rows if name == "train" else None
-        machine, most = trainer.machine, trainer.method.max_rows or 1
-        if rows is None:
-            return predict(trainer, name, trainer.splits[name].pieces(machine, most), None)
-        own = share_of(len(rows), machine.rank, machine.processes)
-        return predict(trainer, name, rows[own.start : own.stop].split(most) if own else [], rows)
+        trainer = self.trainer
+        max_rows = trainer.method.max_rows or 1
+        needs_logits = not all(isinstance(score, Score) for score in self.scores.values())
+        if name != "train" or self.train_rows is None:
+            return predict(trainer, name, trainer.splits[name].pieces(trainer.machine, max_rows), None, needs_logits)
+        share = share_of(len(self.train_rows), trainer.machine.rank, trainer.machine.processes)
+        pieces = self.train_rows[share.start : share.stop].split(max_rows) if share else []
+        return predict(trainer, name, pieces, self.train_rows, needs_logits)
+
+    def _scores(self, split: str, predictions: Predictions) -> dict[str, Any]:
+        found = {}
+        for name, score in self.scores.items():
+            if isinstance(score, Score):
+                if split != "train" or not score.ranks:
+                    found[f"{split}/{name}"] = score.of(predictions.outcomes)
+            elif predictions.logits is None or not len(predictions.targets):
+                found[f"{split}/{name}"] = None
+            else:
+                with self._users_code(f"SCORES[{name!r}]"):
+                    found[f"{split}/{name}"] = score(predictions.logits.clone(), predictions.targets.clone())
+        return found
+
+    @contextmanager
+    def _users_code(self, definition: str) -> Iterator[None]:
+        """A failure before any training gets one message, and a later one its traceback."""
+        blame = nullcontext() if self.trainer.step else blamed_on(definition)
+        with blame, torch.no_grad(), same_draws_afterwards(self.trainer.machine.device):
+            yield
 
     def _train_sample(self) -> Tensor | None:
-        counts, wanted = np.array(self.trainer.data.counts), self.options.train_sample
+        counts = np.array(self.trainer.data.counts)
+        wanted = self.options.train_sample
         if wanted is None or wanted >= counts.sum():
             return None
         if self.trainer.measures_by_owner():
@@ -119,35 +164,34 @@ class Measurer:
         return torch.from_numpy(rows).to(self.trainer.machine.device)
 
     def _users_measures(self, row: Row) -> Row:
-        found, model = {}, self.trainer.model
-        for name, measure in self.own.items():
+        found = {}
+        for name, measure in self.users_measures.items():
             if name in row:
                 raise BadInput(f"MEASURES[{name!r}] has the name of a built-in measure; give it another.")
-            with evaluating(model), torch.no_grad(), same_draws_afterwards(self.trainer.machine.device):
-                try:
-                    value = measure(model)
-                except Exception as error:
-                    if row["step"]:
-                        raise
-                    raise BadInput(f"MEASURES[{name!r}] fails with {error!r}; mend it, and run this again.") from error
+            with evaluating(self.trainer.model), self._users_code(f"MEASURES[{name!r}]"):
+                value = measure(self.trainer.model)
             found[name] = _as_json(value, name)
         return found
 
     def _dynamics(self, rows: list[Row]) -> Row:
-        steps, rare = [row["step"] for row in rows], dynamics.rarest(self.trainer.data.counts)
+        steps = [row["step"] for row in rows]
+        initial_rows = dynamics.initial_part(rows)
+        rare_class = dynamics.rarest(self.trainer.data.counts)
         found: Row = {}
         for split in self.trainer.splits:
             macro_recall = [row[f"{split}/macro_recall"] for row in rows]
             found[f"{split}/tau"] = dynamics.tau(steps, macro_recall, self.options.tau_threshold)
             for measure, name in (("recall", "minority_recall_drop"), ("loss", "minority_loss_rise")):
-                curve = [row[f"{split}/{measure}"][rare] for row in rows]
-                setback = dynamics.setback(steps, curve, higher_is_better=measure == "recall")
+                curve = [row[f"{split}/{measure}"][rare_class] for row in initial_rows]
+                setback = dynamics.setback(steps[: len(curve)], curve, higher_is_better=measure == "recall")
                 found[f"{split}/{name}"] = setback and setback.depth
                 found[f"{split}/{name}_steps"] = setback and setback.steps
         return found
 
     def _affordable_count(self) -> int:
         trainer = self.trainer
+        if trainer.is_private:
+            return MOST  # the best step is chosen among these, so they must not tell the data's size
         forward = trainer.anatomy.multiply_adds  # a backward pass costs two more
         examples = sum(map(len, trainer.splits.values())) + 3 * sum(self.gradients.sample_sizes)
         allowed = max(SHARE_OF_TRAINING * 3 * forward * trainer.examples_in_budget(), ALWAYS_AFFORDABLE)
@@ -174,9 +218,11 @@ def _as_stored(options: MeasuringOptions, stored: Mapping[str, Any]) -> Measurin
 
 def _as_json(value: Any, key: str) -> Any:
     """Strict JSON has no NaN and no infinity."""
-    if isinstance(value, Tensor) and value.isfinite().all():
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().numpy() if value.dtype != torch.bfloat16 else value.tolist()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and np.isfinite(value).all():
         return value.tolist()
-    if isinstance(value, Tensor | np.ndarray | np.generic):
+    if isinstance(value, np.ndarray | np.generic):
         return _as_json(value.tolist(), key)
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_as_json(entry, key) for entry in value]

@@ -1,37 +1,31 @@
 """The long-tail methods that change a network's last layer."""
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
-from pcngd.errors import BadInput
-
-COSINE_SCALE = 30
-
-
-class CosineHead(nn.Linear):
-    """LDAM's last layer: 30·cos between the features and each class's weights."""
-
-    def forward(self, features: Tensor) -> Tensor:
-        return COSINE_SCALE * F.linear(F.normalize(features, dim=-1), F.normalize(self.weight, dim=1))
+from pcngd.errors import BadInput, blamed_on
 
 
 def head_of(model: nn.Module, classes: int, wanted_by: str) -> tuple[str, nn.Linear]:
     """The last linear layer with an output for each class, and its name."""
-    heads = [
-        pair for pair in model.named_modules() if isinstance(pair[1], nn.Linear) and pair[1].out_features == classes
-    ]
-    if not heads or not heads[-1][0]:
-        raise BadInput(f"{wanted_by} changes the network's last nn.Linear layer, and it has none; use another network.")
-    return heads[-1]  # type: ignore[return-value]
+    for name, module in reversed(list(model.named_modules())):
+        if name and isinstance(module, nn.Linear) and module.out_features == classes:
+            return name, module
+    raise BadInput(f"{wanted_by} changes the network's last nn.Linear layer, and it has none; use another network.")
 
 
-def give_cosine_head(model: nn.Module, classes: int) -> None:
-    name, head = head_of(model, classes, "--loss ldam")
-    cosine = CosineHead(head.in_features, classes, bias=False)
-    # Rows of unit length, as in Cao et al.: the head's gradient is inversely proportional to it.
-    cosine.weight = nn.Parameter(F.normalize(torch.randn_like(cosine.weight), dim=1))
-    model.set_submodule(name, cosine)
+def give_loss_its_head(model: nn.Module, classes: int, make_head: Callable[[int, int], nn.Module], loss: str) -> None:
+    name, linear = head_of(model, classes, f"--loss {loss}")
+    with blamed_on(f"the head of LOSSES[{loss!r}]"):
+        head = make_head(linear.in_features, classes)
+        model.set_submodule(name, head)
+    vars(head)["belongs_to_loss"] = True
+
+
+def head_of_loss(model: nn.Module) -> nn.Module | None:
+    return next((module for module in model.modules() if "belongs_to_loss" in vars(module)), None)
 
 
 def retrain_only_head(model: nn.Module, classes: int) -> None:

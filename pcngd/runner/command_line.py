@@ -1,82 +1,96 @@
 """From a command line to `params`, and back."""
 
-import argparse
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
-from pcngd import algorithms
-from pcngd.config.options import Option, spelling
+from pcngd.config.options import spelling
 from pcngd.config.parser import Parser, add_option
-from pcngd.runner.settings import GROUPS, OLD_NAMES, POSITIONAL, SHARED, Settings
+from pcngd.errors import say
+from pcngd.runner.help import help_text, options_by_topic
+from pcngd.runner.settings import POSITIONAL, SHARED, Settings
 
 NO_DEFAULTS = "--no-defaults"
-TITLES = ("the run", "data", "the network", "the step", "measuring", "the machine")
-
-
-@cache
-def sections() -> dict[str, dict[str, Option]]:
-    """All options that come with pcngd, but for the positional ones, under their headings."""
-    found = {title: group.declared() for title, group in zip(TITLES, GROUPS, strict=True)}
-    for algorithm in algorithms.built_in():
-        if hasattr(algorithm, "kind"):
-            own = found.setdefault(f"algorithms on {algorithm.kind}", algorithm.family.declared())
-            own |= algorithm.declared()
-    return {title: {name: one for name, one in own.items() if name not in POSITIONAL} for title, own in found.items()}
+NOT_REPEATED = ("accept_edits", "pause_at")  # they concern one call, and not the run
 
 
 def wants_listing(arguments: Sequence[str]) -> list[str] | None:
     """The files to define first, if the names are asked for. Plain --help is not: it must not wait for torch."""
-    parser = Parser(add_help=False)
-    parser.add_argument("--define", action="append", default=[])
-    parser.add_argument("--list", action="store_true")
-    parser.add_argument("--help", "-h", action="store_true")
-    given = parser.parse_known_args(arguments)[0]
-    return list(given.define) if given.list or (given.help and given.define) else None
+    given = _requests(arguments)
+    if given.list or (given.help is not False and given.define):
+        return list(given.define)
+    return None
 
 
 def read_command_line(arguments: Sequence[str], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks the shared options' values. An algorithm's own wait until the registries are there."""
-    parser = Parser(prog="MainBlock.py", description="Trains one network with one rule. See docs/options.md.")
-    for name in POSITIONAL:
-        add_option(parser, name, SHARED[name])
-    parser.add_argument(
-        "--list", action="store_true", help="name all data sets, networks, algorithms and their options"
-    )
-    parser.add_argument(NO_DEFAULTS, action="store_true", help="ignore DEFAULTS in MainBlock.py")
-    parser.add_argument("--define", action="append", metavar="FILE", help=SHARED["define"].help)
-    known = {"help", "list", "no_defaults", "define", *OLD_NAMES}
-    for title, options in sections().items():
-        section = parser.add_argument_group(title)
-        for name in [name for name in options if name not in known]:
-            shown = replace(options[name], default=defaults.get(name, options[name].default))
-            add_option(section, name, shown, *(old for old, new in OLD_NAMES.items() if new == name))
-            known |= {name, f"no_{name}"} if options[name].alone is True else {name}
-    for word in arguments:  # perhaps an option of a user's own algorithm
-        flag = re.match(r"--([^=]+)", word)
-        if flag and " " not in flag[1] and flag[1].replace("-", "_") not in known:
-            parser.add_argument(flag[0], nargs="?", const=True, help=argparse.SUPPRESS)
-            known.add(flag[1].replace("-", "_"))
-    given = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value is not None}
-    del given["list"]
-    params = given if given.pop("no_defaults") else {**defaults, **given}
-    return {name: SHARED[name].checked(name, value) if name in SHARED else value for name, value in params.items()}
+    """Checks the shared options' values. An algorithm's own wait until the tables are there."""
+    topic = _requests(arguments).help
+    if topic is not False:
+        say(help_text(topic, defaults))
+        raise SystemExit(0)
+    parsed = vars(_parser(arguments).parse_args(arguments))
+    params = {name: value for name, value in parsed.items() if value is not None}
+    if not params.pop("no_defaults"):
+        params = {**defaults, **params}
+    for name, value in params.items():
+        if name in SHARED:
+            params[name] = SHARED[name].checked(name, value)
+    return params
 
 
 def command_for(settings: Settings) -> str:
     """Spells out every option that acts, and holds whatever DEFAULTS becomes."""
-    values = {name: value for name, _, value in settings.active() if name not in ("accept_edits", "pause_at")}
-    positional = [str(settings.values()[name]) for name in POSITIONAL]
-    words = [f"./{word}" if word.startswith("-") else word for word in positional]
-    for name, value in values.items():
-        for one in [] if name in POSITIONAL or value is None else value if isinstance(value, list) else [value]:
-            if one is False:
-                words += [f"{spelling(name)}=false"] if settings.defaults[name] else []
-            elif one is True:
-                words.append(spelling(name))
-            else:
-                words += [f"{spelling(name)}={one}"] if str(one).startswith("-") else [spelling(name), str(one)]
+    words = [str(settings.values()[name]) for name in POSITIONAL]
+    words = [re.sub("^-", "./-", word) for word in words]  # a folder that begins like an option
+    for name, _, value in settings.active():
+        if name not in (*POSITIONAL, *NOT_REPEATED):
+            words += _option_words(spelling(name), value, settings.defaults[name])
     return shlex.join(["python3", "MainBlock.py", *words, NO_DEFAULTS])
+
+
+def _option_words(flag: str, value: Any, default: Any) -> list[str]:
+    if value is None or (value is False and not default):
+        return []
+    if isinstance(value, list):
+        return [word for entry in value for word in _option_words(flag, entry, default)]
+    if value is True:
+        return [flag]
+    if value is False:
+        is_built_in = any(flag == spelling(name) for options in options_by_topic().values() for name in options)
+        return [f"--no-{flag[2:]}" if is_built_in else f"{flag}=false"]
+    if str(value).startswith("-"):
+        return [f"{flag}={value}"]
+    return [flag, str(value)]
+
+
+def _requests(arguments: Sequence[str]) -> Any:
+    parser = Parser(add_help=False)
+    parser.add_argument("--define", action="append", default=[])
+    parser.add_argument("--list", action="store_true")
+    parser.add_argument("--help", "-h", nargs="?", default=False)
+    return parser.parse_known_args(arguments)[0]
+
+
+def _parser(arguments: Sequence[str]) -> Parser:
+    parser = Parser(prog="MainBlock.py", add_help=False)
+    for name in POSITIONAL:
+        add_option(parser, name, SHARED[name])
+    parser.add_argument(NO_DEFAULTS, action="store_true")
+    parser.add_argument("--define", action="append")
+    known = {"no_defaults", "define"}
+    for options in options_by_topic().values():
+        for name, option in options.items():
+            if name not in known:
+                add_option(parser, name, option)
+            known.add(name)
+            if option.alone is True:
+                known.add(f"no_{name}")
+    # Any other flag may be an option of a user's own algorithm, which only the tables can tell.
+    for word in arguments:
+        flag = re.match(r"--([^= ]+)(?==|$)", word)
+        name = flag and flag[1].replace("-", "_")
+        if flag and name and name not in known:
+            parser.add_argument(flag[0], nargs="?", const=True)
+            known.add(name)
+    return parser

@@ -1,4 +1,8 @@
-"""The path of a run's folder, which spells out every setting that changes the result."""
+"""The path of a run's folder, which spells out every setting that changes the result.
+
+It is FolderName/data/network/rule/SampleN. Each of the three parts has fixed words, and then its options that are
+not at their defaults, as in Digits_imbalance-10/CNN_GF0_DP0/SGD_LR0.1_BS64_momentum-0.9/Sample1.
+"""
 
 import os
 from collections.abc import Mapping
@@ -7,39 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from pcngd.config.options import DATA, NETWORK, RULE
-from pcngd.config.training import spans_horizon
 from pcngd.errors import BadInput
 from pcngd.runner.settings import Settings
-from pcngd.store import files, first_release
+from pcngd.store import files, migrations
 from pcngd.store.names import LONGEST_NAME, digest, shortened, word
 
-PARTS = (DATA, NETWORK, RULE)
+Named = Mapping[str, list[str]]  # by part of the path, the options that it names
 
 
 def named_options(settings: Settings) -> dict[str, list[str]]:
-    """By part of the path: the options that change the result and are not at their default."""
-    changed = {name: one for name, one, value in settings.active() if value != settings.defaults[name]}
-    return {part: [name for name, one in changed.items() if one.named_in == part] for part in PARTS}
-
-
-def run_path(settings: Settings) -> Path:
-    """The first release let options that cannot act name folders too. Such a run is found where it lies."""
-    root, sample = Path(settings.run.FolderName), f"Sample{settings.run.SampleIndex}"
-    values, named = settings.values(), named_options(settings)
-    own = _setting_path(settings, values, named)
-    as_given = {
-        part: names + [n for n in settings.set_aside if n in first_release.NAMED[part]] for part, names in named.items()
-    }
-    for setting in (_setting_path(settings, values | settings.set_aside, as_given), own):
-        if os.path.exists(root / setting / sample / files.CONFIG):
-            return root / setting / sample
-    data, network, rule = (escape(part.partition("_")[0]) for part in own.parts)
-    for path in sorted(
-        root.glob(f"{data}*/{network}_*/{rule}_LR{escape(word(values['LR']))}_BS*/{sample}/{files.CONFIG}")
-    ):
-        if _is_same_run(path.parent, settings, own):
-            return path.parent
-    return root / own / sample
+    """The options that change the result and are not at their default."""
+    named: dict[str, list[str]] = {DATA: [], NETWORK: [], RULE: []}
+    for name, option, value in settings.active():
+        if option.named_in and value != settings.defaults[name]:
+            named[option.named_in].append(name)
+    if settings.values().get("private"):
+        named[RULE].append("private")
+    return named
 
 
 def setting_path(settings: Settings) -> Path:
@@ -47,71 +35,117 @@ def setting_path(settings: Settings) -> Path:
     return _setting_path(settings, settings.values(), named_options(settings))
 
 
-def _is_same_run(folder: Path, settings: Settings, own: Path) -> bool:
+def run_path(settings: Settings) -> Path:
+    """A run that an earlier release stored under another name is found where it lies."""
+    root = Path(settings.run.FolderName)
+    sample = f"Sample{settings.run.SampleIndex}"
+    setting = setting_path(settings)
+    for candidate in (_path_with_idle_options(settings), setting):
+        if os.path.exists(root / candidate / sample / files.CONFIG):
+            return root / candidate / sample
+    data, _, rule = (escape(part.partition("_")[0]) for part in setting.parts)
+    rate = escape(word(settings.training.LR))
+    for path in sorted(root.glob(f"{data}*/*/{rule}_LR{rate}_BS*/{sample}/{files.CONFIG}")):
+        if _is_same_run(path.parent, settings, setting):
+            return path.parent
+    return root / setting / sample
+
+
+def _path_with_idle_options(settings: Settings) -> Path:
+    """The first release let options that cannot act name folders too."""
+    named = named_options(settings)
+    for part, names in named.items():
+        names += [name for name in settings.set_aside if name in migrations.NAMED[part]]
+    return _setting_path(settings, settings.values() | settings.set_aside, named)
+
+
+def _is_same_run(folder: Path, settings: Settings, setting: Path) -> bool:
+    """Whether a run of an earlier release would have the path `setting` today."""
     try:
         config = files.read_config(folder)
     except BadInput:
         return False
-    if "definitions" in config or settings.run.seed not in (None, config["seed"]):
+    if config["began_with"] != migrations.FIRST_VERSION or settings.run.seed not in (None, config["seed"]):
         return False
-    theirs = settings.defaults | config | {"classes": config.get("class_selection")}
-    theirs |= {name: settings.defaults[name] for name in settings.idle if name in settings.defaults}
-    named = {part: [name for name in names if name not in settings.idle] for part, names in config["named"].items()}
-    is_same_source = _source(settings, theirs) == _source(settings, settings.values())
-    return (
-        is_same_source
-        and folder.parts[-4].partition("~")[2] == own.parts[0].partition("~")[2]
-        and (_setting_path(settings, theirs, named) == own)
-    )
+    values = settings.defaults | config | {"classes": config.get("class_selection")}
+    values |= {name: settings.defaults[name] for name in settings.idle if name in settings.defaults}
+    acting = settings.defaults.keys() - settings.idle.keys()
+    named = {part: [name for name in names if name in acting] for part, names in config["named"].items()}
+    has_same_source = _source(settings, values) == _source(settings, settings.values())
+    has_same_namesake = folder.parts[-4].partition("~")[2] == setting.parts[0].partition("~")[2]
+    return has_same_source and has_same_namesake and _setting_path(settings, values, named) == setting
+
+
+def _setting_path(settings: Settings, values: Mapping[str, Any], named: Named) -> Path:
+    source = _source(settings, values)
+    shown = {part: {name: values[name] for name in names} for part, names in named.items()}
+    if settings.training.spans_horizon():
+        shown[RULE].setdefault("horizon", _budget(values))
+    if "init_from" in shown[RULE]:
+        shown[RULE]["init_from"] = _first_stage(Path(values["init_from"]))
+
+    data = _part(DATA, [word(values["Dataset"]), *source], shown)
+    network = _part(NETWORK, [word(values["Architecture"]), f"GF{values['GF']}", f"DP{word(values['DP'])}"], shown)
+    rule = _part(RULE, [word(values["algorithm"]), f"LR{word(values['LR'])}", f"BS{values['BS']}"], shown)
+    if source:
+        data = _apart_from_namesakes(data, settings)
+    return Path(data, network, rule)
+
+
+def _part(part: str, fixed_words: list[str], shown: Mapping[str, Mapping[str, Any]]) -> str:
+    """The first release's options keep their order, and later ones follow by the alphabet."""
+    options = shown[part]
+    first_names = [name for name in migrations.NAMED[part] if name in options]
+    later_names = sorted(options.keys() - first_names)
+    words = [_option_word(name, options[name]) for name in first_names + later_names]
+    return shortened("_".join(fixed_words + words), LONGEST_NAME)
+
+
+def _option_word(name: str, value: object) -> str:
+    label = name.replace("_", "-")
+    return label if value is True else f"{label}-{word(value)}"
 
 
 def _source(settings: Settings, values: Mapping[str, Any]) -> list[str]:
-    return [] if settings.data.reader.is_published else [word(Path(values["DataFolder"]).absolute().name)]
-
-
-def _setting_path(settings: Settings, values: Mapping[str, Any], named: Mapping[str, list[str]]) -> Path:
-    source = _source(settings, values)
-    parts = {
-        DATA: [word(values["Dataset"]), *source],
-        NETWORK: [word(values["Architecture"]), f"GF{values['GF']}", f"DP{word(values['DP'])}"],
-        RULE: [word(values["algorithm"]), f"LR{word(values['LR'])}", f"BS{values['BS']}"],
-    }
-    for part, words in parts.items():
-        shown = {name: values[name] for name in named[part]}
-        if part == RULE and spans_horizon(values):
-            shown.setdefault("horizon", _budget(values))
-        if "init_from" in shown:
-            shown["init_from"] = _first_stage(Path(shown["init_from"]))
-        first = list(first_release.NAMED[part])
-        for name in sorted(shown, key=lambda name: (first.index(name) if name in first else len(first), name)):
-            label = name.replace("_", "-")
-            words.append(label if shown[name] is True else f"{label}-{word(shown[name])}")
-    data, *rest = (shortened("_".join(words), LONGEST_NAME) for words in parts.values())
-    return Path(_apart_from_namesakes(data, settings) if source else data, *rest)
+    """The name of the user's own file or folder of data, if the run has one."""
+    if settings.data.reader.is_published:
+        return []
+    return [word(Path(values["DataFolder"]).absolute().name)]
 
 
 def _budget(values: Mapping[str, Any]) -> object:
     if values.get("rounds") is not None:
         return f"{values['rounds']}rounds"
-    return f"{values['epochs']}epochs" if values["steps"] is None else values["steps"]
+    if values["steps"] is None:
+        return f"{values['epochs']}epochs"
+    return values["steps"]
 
 
 def _first_stage(path: Path) -> str:
     """From the end of the path alone, so that results can be moved."""
     parts = path.absolute().parts
+    rule_part = parts[-1]
     if os.path.exists(path / files.CONFIG):  # a run's folder
-        own = parts[-4:]
+        ending = parts[-4:]
+        rule_part = parts[-2]
     elif os.path.isdir(path) and any(path.glob("Sample*")):  # that of its replicas
-        own = parts[-3:]
+        ending = parts[-3:]
     else:
-        own = parts[-1:]
-    return f"{own[-2 if len(own) == 4 else -1].partition('_')[0]}-{digest('/'.join(own))}"
+        ending = parts[-1:]
+    return f"{rule_part.partition('_')[0]}-{digest('/'.join(ending))}"
 
 
 def _apart_from_namesakes(name: str, settings: Settings) -> str:
     """Data that have moved keep their folder. Other data of that name (b/x.npz after a/x.npz) get their own."""
-    root, ours = settings.run.FolderName, os.path.realpath(settings.data.DataFolder)
-    apart = f"{name}~{digest(ours)}"
-    earlier = next(Path(root, name).glob(f"*/*/Sample*/{files.CONFIG}"), None)
-    theirs = files.read_object(earlier).get("data_path", ours) if earlier else ours
-    return apart if Path(root, apart).exists() or (theirs != ours and os.path.exists(theirs)) else name
+    root = Path(settings.run.FolderName)
+    data_path = os.path.realpath(settings.data.DataFolder)
+    apart = f"{name}~{digest(data_path)}"
+    if (root / apart).exists():
+        return apart
+    earlier_config = next((root / name).glob(f"*/*/Sample*/{files.CONFIG}"), None)
+    if earlier_config is None:
+        return name
+    earlier_path = files.read_object(earlier_config).get("data_path", data_path)
+    if earlier_path != data_path and os.path.exists(earlier_path):
+        return apart
+    return name

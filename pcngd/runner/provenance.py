@@ -1,37 +1,30 @@
-"""What made a run: the commit, and digests that change with a user's definitions but not with their comments."""
+"""What made a run: the commit, and a digest of each definition, by which an edit is noticed."""
 
-import argparse
-import dis
-import hashlib
 import subprocess
-import sys
-import sysconfig
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from enum import Enum
-from functools import partial
-from numbers import Number
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-import pcngd
 from pcngd.algorithms import Algorithm
-from pcngd.config.options import Option
+from pcngd.algorithms.per_class import Rule
+from pcngd.config.entries import Entry
+from pcngd.data.samplers import whole_set
 from pcngd.errors import BadInput, notice
-from pcngd.gradients.independence import trial
+from pcngd.runner import behaviour
+from pcngd.runner.code_digest import PACKAGE, code_digest, is_users
+from pcngd.runner.settings import Settings
+from pcngd.store.migrations import RELEASED
+from pcngd.store.names import short_digest
+from pcngd.training.losses import parts_of
 
-PACKAGE = Path(pcngd.__file__).resolve().parent
-LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")} | {str(PACKAGE)})
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...))
-HOLDERS = (list, tuple, deque, Mapping, partial, MethodType, property, staticmethod, classmethod, Option)
+# The weightings of CodeBlocks.py that a user's rule may call, each with the built-in rule that it alone makes.
+FORMULAS = {"mean": "the rule GD", "unit_norm": "the rule PCNGD", "bisection": "the rule BISECTION"}
+# An edit of one of these changes no step.
+ONLY_OBSERVING = ("the measure", "the score")
 
 
 def commit() -> str | None:
@@ -43,156 +36,123 @@ def commit() -> str | None:
     return None
 
 
-def network_digest(model: nn.Module, shape: tuple[int, ...]) -> str:
-    """Of what a new network does: its layers' calls in training, and the spread of its weights to two digits.
+def step_digests(settings: Settings) -> dict[str, str]:
+    """Of the definitions that decide a step, but for the network.
 
-    So it outlasts a tidying of the code, ours or the user's.
+    A built-in one counts by what it computes, and a user's by its code.
     """
-    tensors = {name: tensor for name, tensor in model.state_dict().items() if isinstance(tensor, Tensor)}
-    spreads = [(name, *one.shape, f"{one.double().square().mean().sqrt():.2g}") for name, one in tensors.items()]
-    # A network that cannot take these inputs is refused, with the cause, when it meets the real ones.
-    with suppress(RuntimeError, AssertionError, ValueError), trial(model), _Calls() as calls:
-        model(torch.linspace(-1, 1, 2 * int(np.prod(shape))).view(2, *shape))
-    return _digest([spreads, [parameter.requires_grad for parameter in model.parameters()], calls.calls])
+    training = settings.training
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        digests = dict(_of_algorithm(algorithm) for algorithm in settings.algorithms.values())
+        for entry in filter(None, (training.loss_entry, training.weights_entry)):
+            digests[f"the loss {entry.name}"] = _of_entry("the loss", entry)
+        digests[f"the schedule {training.schedule_entry.name}"] = _of_entry("the schedule", training.schedule_entry)
+        entry = training.optimizer_entry
+        is_plain = entry.name == "sgd" and not training.momentum and not training.weight_decay
+        what = "plain descent under" if is_plain else "the optimiser"
+        digests[f"{what} {entry.name}"] = _of_entry(what, entry)
+    return digests
 
 
-def weights_digest(weights: Mapping[str, Tensor]) -> str:
-    return _digest([hashlib.sha256(tensor.numpy().tobytes()).hexdigest() for tensor in weights.values()])
+def users_digest(definition: object) -> str:
+    return code_digest(definition, _formula_by_behaviour)
 
 
-def code_digest(definition: object) -> str:
-    """Of a user's instructions and the values that they read. Library code counts by its name."""
-    return f"{_digest(list(_described(definition, set())))} (Python {PYTHON})"
-
-
-def surroundings_digest(algorithm: Algorithm) -> str:
-    """Of what it reads outside its own attributes. A checkpoint holds none of that, so training must not change it."""
-    return code_digest([type(algorithm), *(one for one in vars(algorithm).values() if isinstance(one, FunctionType))])
+def edited(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """A run that was stored without some digest had that definition as released."""
+    began_with = {**now, **RELEASED, **stored}
+    return [what for what in now if began_with[what] != now[what] and _are_comparable(began_with[what], now[what])]
 
 
 def check_unedited(stored: Mapping[str, str], now: Mapping[str, str], folder: Path, accept_edits: bool) -> None:
-    """Runs stored without a digest pass. A measure decides nothing, so its edit only gets a warning."""
-    for what in (what for what in now if stored.get(what, now[what]) != now[what]):
-        if stored[what].partition(" ")[2] != now[what].partition(" ")[2]:
+    for what in stored.keys() & now.keys():
+        if not _are_comparable(stored[what], now[what]):
             notice(f"{folder} began under another version of Python, so an edit of {what} would not show.")
-        elif accept_edits or what.startswith("the measure"):
-            notice(f"{what} has been edited since {folder} began.", "warning")
-        else:
+    for what in edited(stored, now):
+        if not accept_edits and not what.startswith(ONLY_OBSERVING):
             raise BadInput(
                 f"{what} has been edited since {folder} was run. Restore it, give the new one another name or "
                 "FolderName, or add --accept-edits to go on all the same."
             )
+        notice(f"{what} has been edited since {folder} began.", "warning")
 
 
-class _Calls(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[Any] = []
+class StateWatch:
+    """Refuses a definition that keeps a state outside the checkpoint, since its run would resume wrongly."""
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if isinstance(output, Tensor | tuple) and not isinstance(output, torch.Size):
-            self.calls.append([getattr(func, "__name__", ""), _outline([*args, *(kwargs or {}).values()])])
-        return output
+    def __init__(self, settings: Settings, algorithms_at_work: Mapping[str, Algorithm]) -> None:
+        self.settings = settings
+        self.algorithms = list({**settings.algorithms, **algorithms_at_work}.values())
+        self.at_start = self._digests()
 
+    def check(self) -> None:
+        if self.settings.run.accept_edits:
+            return
+        for what, digest in self._digests().items():
+            if digest != self.at_start[what]:
+                raise BadInput(
+                    f"{what} changes a global, class or enclosed variable, which no checkpoint holds, so this run "
+                    "would resume wrongly. Keep a rule's state on self, made in start(), and a loss's in its head. "
+                    "If the variable does not affect the steps, add --accept-edits."
+                )
 
-def _outline(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_outline(entry) for entry in value]
-    if isinstance(value, Tensor):
-        return list(value.shape)
-    return value if isinstance(value, PLAIN) else None
-
-
-def _digest(description: object) -> str:
-    return hashlib.sha256(repr(description).encode()).hexdigest()[:16]
-
-
-def _described(value: Any, seen: set[int]) -> Iterator[Any]:
-    if isinstance(value, PLAIN):
-        yield value
-    elif isinstance(value, Tensor | np.ndarray):
-        yield value.tolist()
-    elif isinstance(value, Number | np.generic | Enum | torch.dtype):
-        yield repr(value)
-    elif isinstance(value, SimpleNamespace | argparse.Namespace):
-        yield from _described(vars(value), seen)
-    elif isinstance(value, set | frozenset):
-        yield sorted(map(repr, value))
-    elif isinstance(value, HOLDERS):
-        if id(value) not in seen:
-            for part in _parts(value):
-                yield from _described(part, seen | {id(value)})
-    elif isinstance(value, FunctionType | type):
-        if id(value) not in seen and _is_users(value):
-            seen.add(id(value))
-            yield from _function(value, seen) if isinstance(value, FunctionType) else _class(value, seen)
-        elif not _is_users(value):
-            yield value.__name__
-    elif isinstance(value, Algorithm):
-        yield from _described(type(value), seen) if _is_users(type(value)) else ()
-        own = {key: entry for key, entry in vars(value).items() if key not in ("name", *value.declared())}
-        yield from _described(own, seen)
-    elif not isinstance(value, ModuleType):
-        yield from _described(getattr(value, "name", None) or type(value), seen)
-        if _is_users(type(value)) and id(value) not in seen:
-            yield from _described(getattr(value, "__dict__", None), seen | {id(value)})
-        elif isinstance(value, nn.Module):
-            yield repr(value)
+    def _digests(self) -> dict[str, str]:
+        training = self.settings.training
+        watched = {
+            f"the loss {training.loss_entry.name}": parts_of(training.loss_entry).function,
+            f"the schedule {training.schedule_entry.name}": training.schedule_entry.definition,
+        }
+        for algorithm in self.algorithms:
+            functions = [value for value in vars(algorithm).values() if _is_function(value)]
+            watched[f"the rule {algorithm.name}"] = [type(algorithm), *functions]
+        return {what: code_digest(definition, without=self.algorithms) for what, definition in watched.items()}
 
 
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple | deque):
-        return list(value)
-    if isinstance(value, Mapping):
-        return [part for pair in value.items() for part in pair]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, Option):
-        return [value.default]  # a run at the default does not name it
-    return [value.fget] if isinstance(value, property) else [value.__func__]
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, torch.nn.Module)
 
 
-def _is_users(definition: FunctionType | type) -> bool:
-    if isinstance(definition, FunctionType):
-        return not definition.__code__.co_filename.startswith(LIBRARIES)
-    module = sys.modules.get(definition.__module__)  # that of a --define file is gone
-    if module is None or definition.__module__ == "__main__":
-        return True
-    return _is_users_module(module)
+def _of_algorithm(algorithm: Algorithm) -> tuple[str, str]:
+    what = f"the rule {algorithm.name}"
+    if what not in RELEASED or is_users(type(algorithm)):
+        return what, users_digest(algorithm)
+    # An option that chooses a formula keeps its value. Other values name the run's folder, and are no edit.
+    defaults = {name: option.default for name, option in algorithm.declared().items()}
+    forms = {name: value for name, value in algorithm.values().items() if name == "rescale" and value != defaults[name]}
+    what += "".join(f" with --{name} {value}" for name, value in forms.items())
+    return what, _behaviour_or_code(behaviour.of_algorithm(algorithm.replaced(**defaults | forms)), algorithm)
 
 
-def _is_users_module(module: ModuleType) -> bool:
-    return not (getattr(module, "__file__", None) or LIBRARIES[0]).startswith(LIBRARIES)
+def _of_entry(kind: str, entry: Entry) -> str:
+    definition = vars(entry.definition) if parts_of(entry) is entry.definition else entry.definition
+    if f"{kind} {entry.name}" not in RELEASED:
+        return users_digest(definition)
+    # The folder names the options' values, so their defaults do not count.
+    entry = Entry(entry.name, entry.definition, dict.fromkeys(entry.options, 0.7))
+    results = {
+        "the loss": behaviour.of_loss(entry),
+        "the schedule": behaviour.of_schedule(entry),
+        "the optimiser": behaviour.of_optimizer(entry, has_options=True),
+        "plain descent under": behaviour.of_optimizer(entry, has_options=False),
+    }
+    return _behaviour_or_code(results[kind], definition)
 
 
-def _class(cls: type, seen: set[int]) -> Iterator[Any]:
-    for base in filter(_is_users, cls.__mro__):
-        members = {key: entry for key, entry in vars(base).items() if callable(entry) or not key.startswith("__")}
-        yield from _described(dict(sorted(members.items())), seen)
+def _behaviour_or_code(results: Any, definition: object) -> str:
+    try:
+        return short_digest(behaviour.rounded(results))
+    except Exception:  # edited so that it serves only the user's own problem
+        return code_digest(definition)
 
 
-def _function(function: FunctionType, seen: set[int]) -> Iterator[Any]:
-    cells = [cell.cell_contents for cell in function.__closure__ or () if "empty" not in repr(cell)]
-    yield from _described([function.__defaults__, function.__kwdefaults__, cells], seen)
-    yield from _code(function.__code__, function.__globals__, seen)
+def _formula_by_behaviour(function: FunctionType) -> str | None:
+    if function.__module__ != "CodeBlocks" or function.__qualname__ not in FORMULAS:
+        return None
+    digest = _behaviour_or_code(behaviour.of_algorithm(Rule(whole_set, function)), function)
+    return function.__name__ if digest == RELEASED[FORMULAS[function.__name__]] else digest
 
 
-def _code(code: CodeType, names: dict[str, Any], seen: set[int]) -> Iterator[Any]:
-    instructions = [one for one in dis.get_instructions(code) if one.opname not in ("NOP", "EXTENDED_ARG")]
-    offsets = [one.offset for one in instructions]
-    for one, following in zip(instructions, [*instructions[1:], None], strict=True):
-        yield one.opname
-        if isinstance(one.argval, CodeType):
-            yield from _code(one.argval, names, seen)
-        elif one.opname == "LOAD_GLOBAL" and one.argval in names:
-            value = names[one.argval]
-            if isinstance(value, ModuleType) and _is_users_module(value) and following:  # as in `settings.POWER`
-                value = vars(value).get(following.argval)
-            yield from _described(value, seen)
-        elif one.opcode in dis.hasjrel:
-            yield sum(offset < one.argval for offset in offsets)
-        elif one.opname == "KW_NAMES":
-            yield code.co_consts[one.arg or 0]
-        else:
-            yield from _described(one.argval, seen)
+def _are_comparable(stored: str, now: str) -> bool:
+    """Digests of code are, only under one version of Python."""
+    versions = {digest.partition(" ")[2] for digest in (stored, now)}
+    return len(versions) == 1 or "" in versions

@@ -10,13 +10,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from pcngd.errors import BadInput, Interrupted, RunFailed, is_out_of_memory, notice, say
+from pcngd.errors import BadInput, Interrupted, RunFailed, is_out_of_memory, say
 from pcngd.machine import explain_lack_of_memory, explain_lost_process, threads_for
 from pcngd.measures.measurer import Measurer
 from pcngd.runner.config import check_that_processes_agree
 from pcngd.runner.dashboards import Dashboards
 from pcngd.runner.progress import Progress, closing_table
-from pcngd.runner.provenance import check_unedited, surroundings_digest
+from pcngd.runner.provenance import StateWatch, check_unedited
 from pcngd.runner.settings import Settings
 from pcngd.store import files
 from pcngd.store.folder import RunFolder, Stored
@@ -44,7 +44,7 @@ class RunRecord:
         self.writes = self.machine.rank == 0
         self.dashboards = Dashboards(settings, folder.path, config)
         self.trainer.algorithm_states()  # refuses a state that cannot be saved, before any folder is made
-        self._surroundings = {rule.name: surroundings_digest(rule) for rule in settings.algorithms.values()}
+        self._state_watch = StateWatch(settings, self.trainer.algorithms)
         self.has_work = False
         self.seconds = 0.0  # spent in steps
         self._signal: int | None = None
@@ -172,7 +172,7 @@ class RunRecord:
         self._stop_if_diverged()
         if not self.trainer.weights_are_finite():
             self._diverged(self.trainer.step)
-        self._warn_of_unsaved_state()
+        self._state_watch.check()
         state = {
             "seconds": self.seconds,
             "measurements": len(self.rows),
@@ -183,16 +183,6 @@ class RunRecord:
             self.folder.save_checkpoint(self.config, state)
         self._saved_step = self.trainer.step
         self._last_checkpoint = self._lap = time.monotonic()
-
-    def _warn_of_unsaved_state(self) -> None:
-        for rule in self.settings.algorithms.values():
-            if rule.name in self._surroundings and self._surroundings[rule.name] != surroundings_digest(rule):
-                del self._surroundings[rule.name]
-                notice(
-                    f"{rule.name} changes a global or class variable, which no checkpoint holds, so this run would "
-                    "resume wrongly; make the rule a class, and set that variable on self in start().",
-                    "warning",
-                )
 
     def _claim(self) -> Stored:
         self.folder.acquire()

@@ -4,8 +4,9 @@ An option that cannot act on this run is checked, and then set aside: it gets a 
 neither stored nor shown. So one sweep can cover algorithms, networks and data of several kinds.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from pcngd.algorithms import Algorithm
@@ -13,6 +14,7 @@ from pcngd.algorithms.domain import Objective
 from pcngd.algorithms.federated import ONE_STEP, Federated
 from pcngd.algorithms.federated.options import ClientOptions
 from pcngd.algorithms.per_class import Rule
+from pcngd.config.entries import chosen_entry
 from pcngd.config.machine import MachineOptions
 from pcngd.config.network import AUTO, NetworkOptions
 from pcngd.config.options import Option, Options, spelling
@@ -22,13 +24,14 @@ from pcngd.data.options import DataOptions
 from pcngd.errors import BadInput, choose, notice
 from pcngd.runner.definitions import Definitions
 
-G = TypeVar("G", bound=Options)
+Group = TypeVar("Group", bound=Options)
 
 GROUPS = (RunOptions, DataOptions, NetworkOptions, TrainingOptions, MeasuringOptions, MachineOptions)
 SHARED = {name: declared for group in GROUPS for name, declared in group.declared().items()}
 POSITIONAL = ["SampleIndex", "FolderName", "Dataset", "Architecture", "DataFolder", "LR", "BS", "GF", "DP"]
-OLD_NAMES = {"patience": "process_timeout"}
 ROLES = ("first_rule", "local_rule")  # options that name a per-class rule, which brings its own options
+RESERVED = ("help", "list", "format", "name", "run", "kind")
+DEFERRED_WEIGHTS = "effective-number:0.9999"  # Cao et al., NeurIPS 2019
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,9 @@ class Settings:
     machine: MachineOptions
     family: Options  # those of the algorithm's kind
     algorithms: dict[str, Algorithm]  # by role, with their options set
-    idle: dict[str, str]  # the options that cannot act, and what each is for
-    set_aside: dict[str, Any]  # the values that were given for those
     defaults: dict[str, Any]
+    idle: dict[str, str] = field(default_factory=dict)  # the options that cannot act, and what each is for
+    set_aside: dict[str, Any] = field(default_factory=dict)  # the values that were given for those
 
     @property
     def algorithm(self) -> Algorithm:
@@ -58,9 +61,10 @@ class Settings:
         return {name: value for group in reversed(self.groups()) for name, value in group.values().items()}
 
     def active(self) -> Iterator[tuple[str, Option, Any]]:
-        declared = {name: one for group in self.groups() for name, one in group.declared().items()}
+        """The name, the declaration and the value of each option that acts."""
+        declared = {name: option for group in self.groups() for name, option in group.declared().items()}
         values = self.values()
-        return ((name, one, values[name]) for name, one in declared.items() if name not in self.idle)
+        return ((name, option, values[name]) for name, option in declared.items() if name not in self.idle)
 
     def notice_idle_options(self) -> None:
         for name, value in self.set_aside.items():
@@ -70,86 +74,150 @@ class Settings:
 
 def check_params(params: Mapping[str, Any], definitions: Definitions) -> Settings:
     """A key that is left out, or None, takes its default."""
-    given = {OLD_NAMES.get(key, key): value for key, value in params.items() if value is not None}
-    others = _options_of_algorithms(definitions)
-    for key in params.keys() - SHARED.keys() - others.keys() - OLD_NAMES.keys():
-        choose(spelling(str(key) or "-"), [spelling(name) for name in (*SHARED, *others)], "option")
-        raise BadInput(f"unknown key {key!r} in params; write it with underscores, in the letter case of the docs.")
-    run, data, network = _filled(RunOptions(), given), _filled(DataOptions(), given), _filled(NetworkOptions(), given)
-    training, measuring = _filled(TrainingOptions(), given), _filled(MeasuringOptions(), given)
+    of_algorithms = _options_of_algorithms(definitions)
+    _refuse_unknown(params, known=[*SHARED, *of_algorithms])
+    given = {name: value for name, value in params.items() if value is not None}
+
+    run = _filled(RunOptions(), given)
+    data = _data_options(given, definitions, results=run.FolderName)
+    network = _network_options(given, definitions, data)
+    training = _training_options(given, definitions)
+    measuring = _filled(MeasuringOptions(), given)
     machine = _filled(MachineOptions(), given)
-    data.Dataset = choose(data.Dataset, definitions.datasets, "Dataset")
-    data.definition, data.results = definitions.datasets[data.Dataset], run.FolderName
-    if network.Architecture.strip().lower() == AUTO:
-        network.Architecture = data.reader.architecture
-    network.Architecture, builder = definitions.network(network.Architecture)
-    prototypes = {"algorithm": definitions.algorithm(run.algorithm, "algorithm")}
-    run.algorithm, family = prototypes["algorithm"].name, _filled(prototypes["algorithm"].family(), given)
-    for role in ROLES:
-        if getattr(family, role, None):
-            prototypes[role] = definitions.algorithm(getattr(family, role), role)
-            setattr(family, role, prototypes[role].name)
+    family, prototypes = _family_and_prototypes(given, definitions, run.algorithm)
+    run.algorithm = prototypes["algorithm"].name
     algorithms = {role: _filled(prototype, given) for role, prototype in prototypes.items()}
-    defaults = {name: one.default for name, one in (SHARED | family.declared()).items()}
-    defaults |= {name: value for one in reversed(prototypes.values()) for name, value in one.values().items()}
-    settings = Settings(run, data, network, training, measuring, machine, family, algorithms, {}, {}, defaults)
-    _set_aside_idle(settings, getattr(builder, "ignores", ()))
-    for name in others.keys() - defaults.keys():
-        declared, settings.idle[name] = others[name]
-        if declared.checked(name, given.get(name)) != declared.default:
-            settings.set_aside[name] = declared.checked(name, given[name])
+
+    defaults = {name: option.default for name, option in (SHARED | family.declared()).items()}
+    for prototype in reversed(prototypes.values()):
+        defaults |= prototype.values()
+    settings = Settings(run, data, network, training, measuring, machine, family, algorithms, defaults)
+    _set_aside_idle(settings, definitions)
+    for name in of_algorithms.keys() - defaults.keys():
+        _set_aside_foreign(settings, name, *of_algorithms[name], given.get(name))
     _check_together(settings)
     return settings
 
 
-def _filled(group: G, given: Mapping[str, Any]) -> G:
-    return group.replaced(
-        **{name: one.checked(name, given[name]) for name, one in group.declared().items() if name in given}
-    )
+def _refuse_unknown(params: Iterable[str], known: list[str]) -> None:
+    for key in params:
+        if key in known:
+            continue
+        by_spelling = {spelling(name).lower(): spelling(name) for name in known}
+        wanted = spelling(str(key) or "-")
+        if wanted.lower() in by_spelling and wanted.replace("-", "") == by_spelling[wanted.lower()].replace("-", ""):
+            raise BadInput(f"unknown key {key!r} in params; write it with underscores, as the docs do.")
+        nearest = get_close_matches(wanted.lower(), by_spelling, n=1, cutoff=0.7)
+        hint = f"Did you mean {by_spelling[nearest[0]]}?" if nearest else "See --help."
+        raise BadInput(f"unknown option {wanted!r}. {hint}")
+
+
+def _filled(group: Group, given: Mapping[str, Any]) -> Group:
+    values = {name: option.checked(name, given[name]) for name, option in group.declared().items() if name in given}
+    return group.replaced(**values)
+
+
+def _data_options(given: Mapping[str, Any], definitions: Definitions, results: str) -> DataOptions:
+    data = _filled(DataOptions(), given)
+    data.Dataset = choose(data.Dataset, definitions.datasets, "Dataset")
+    data.definition = definitions.datasets[data.Dataset]
+    data.results = results
+    return data
+
+
+def _network_options(given: Mapping[str, Any], definitions: Definitions, data: DataOptions) -> NetworkOptions:
+    network = _filled(NetworkOptions(), given)
+    if network.Architecture.strip().lower() == AUTO:
+        network.Architecture = data.reader.architecture
+    network.Architecture, _ = definitions.network(network.Architecture)
+    return network
+
+
+def _training_options(given: Mapping[str, Any], definitions: Definitions) -> TrainingOptions:
+    training = _filled(TrainingOptions(), given)
+    training.loss_entry = chosen_entry(training.loss, definitions.losses, "--loss")
+    training.optimizer_entry = chosen_entry(training.optimizer, definitions.optimizers, "--optimizer")
+    training.schedule_entry = chosen_entry(training.schedule, definitions.schedules, "--schedule")
+    training.loss = str(training.loss_entry)
+    training.optimizer = str(training.optimizer_entry)
+    training.schedule = str(training.schedule_entry)
+    if getattr(training.loss_entry.definition, "class_weights", None):
+        training.weights_entry = training.loss_entry
+    elif training.reweight_from is not None:
+        training.weights_entry = chosen_entry(DEFERRED_WEIGHTS, definitions.losses, "--loss")
+    return training
+
+
+def _family_and_prototypes(
+    given: Mapping[str, Any], definitions: Definitions, name: str
+) -> tuple[Options, dict[str, Algorithm]]:
+    """The options of the algorithm's kind, and by role the algorithm and the rules that those options name."""
+    prototypes = {"algorithm": definitions.algorithm(name, "algorithm")}
+    family = _filled(prototypes["algorithm"].family(), given)
+    for role in ROLES:
+        if getattr(family, role, None):
+            prototypes[role] = definitions.algorithm(getattr(family, role), role)
+            setattr(family, role, prototypes[role].name)
+    return family, prototypes
 
 
 def _options_of_algorithms(definitions: Definitions) -> dict[str, tuple[Option, str]]:
-    """Each with the algorithms that it is for."""
-    owners: dict[str, list[str]] = {}
-    found: dict[str, tuple[Option, str]] = {}
+    """Each with the words for the algorithms that it is for."""
     algorithms = definitions.algorithms()
+    found: dict[str, tuple[Option, str]] = {}
     for algorithm in algorithms.values():
-        found |= {key: (one, f"algorithms on {algorithm.kind}") for key, one in algorithm.family.declared().items()}
-    taken = {*SHARED, *found, "help", "list", "format", "name", "run", "kind"}
+        for key, option in algorithm.family.declared().items():
+            found[key] = (option, f"algorithms on {algorithm.kind}")
+    taken = {*SHARED, *found, *RESERVED}
     for name, algorithm in algorithms.items():
-        for key, declared in algorithm.declared().items():
+        for key, option in algorithm.declared().items():
             if key in taken:
                 raise BadInput(f"{name}'s option {key!r} has the name of one that other runs have too; rename it.")
-            owners.setdefault(key, []).append(name)
-            found[key] = found.get(key, (declared,))[0], ", ".join(owners[key])
+            if key in found:
+                first_option, owners = found[key]
+                found[key] = (first_option, f"{owners}, {name}")
+            else:
+                found[key] = (option, name)
     return found
 
 
-def _set_aside_idle(settings: Settings, network_ignores: tuple[str, ...]) -> None:
-    algorithm, rules = settings.algorithm, [one for one in settings.algorithms.values() if isinstance(one, Rule)]
-    facts = {
+def _set_aside_idle(settings: Settings, definitions: Definitions) -> None:
+    algorithm = settings.algorithm
+    rules = [rule for rule in settings.algorithms.values() if isinstance(rule, Rule)]
+    _, builder = definitions.network(settings.network.Architecture)
+    facts = settings.values() | {
         "reader": settings.data.reader,
-        "network_ignores": network_ignores,
+        "network_ignores": getattr(builder, "ignores", ()),
+        "takes_momentum": settings.training.optimizer_entry.takes("momentum"),
+        "spans_horizon": settings.training.spans_horizon(),
         "can_approximate": any(rule.can_approximate() for rule in rules),
         "clients_work_alone": isinstance(algorithm, Federated) and algorithm.works_for != ONE_STEP,
     }
-    run = settings.values() | facts
     for group in settings.groups():
-        for name, declared in group.declared().items():
-            if declared.only and not declared.only.holds(run):
-                settings.idle[name] = declared.only.purpose
-                if getattr(group, name) != settings.defaults[name]:
-                    settings.set_aside[name] = getattr(group, name)
-                    setattr(group, name, settings.defaults[name])
+        for name, option in group.declared().items():
+            if option.only is None or option.only.holds(facts):
+                continue
+            settings.idle[name] = option.only.purpose
+            if getattr(group, name) != settings.defaults[name]:
+                settings.set_aside[name] = getattr(group, name)
+                setattr(group, name, settings.defaults[name])
+
+
+def _set_aside_foreign(settings: Settings, name: str, option: Option, purpose: str, given: Any) -> None:
+    """An option of an algorithm that this run does not use."""
+    settings.idle[name] = purpose
+    value = option.checked(name, given)
+    if value != option.default:
+        settings.set_aside[name] = value
 
 
 def _check_together(settings: Settings) -> None:
-    values, data = settings.values(), settings.data
-    if isinstance(settings.algorithm, Objective):
-        data.domains_wanted_by = settings.algorithm.name
-    elif values.get("group_by", "class") != "class":
-        data.domains_wanted_by = f"--group-by {values['group_by']}"
     if isinstance(settings.family, ClientOptions):
-        data.client_column = settings.family.client_column()
+        settings.family.configure(settings.data)
+    values = settings.values()
+    if isinstance(settings.algorithm, Objective):
+        settings.data.domains_wanted_by = settings.algorithm.name
+    elif values.get("group_by", "class") != "class":
+        settings.data.domains_wanted_by = f"--group-by {values['group_by']}"
     for group in settings.groups():
         group.check(values)

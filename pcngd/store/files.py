@@ -5,8 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from pcngd.errors import BadInput
-from pcngd.store import first_release
+from pcngd.store import migrations
 from pcngd.store.measures import Row
 
 FORMAT = 1
@@ -41,8 +43,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     if written_in != FORMAT:
         raise BadInput(f"{folder} has format {written_in}, and this version reads format {FORMAT}; upgrade pcngd.")
     config = read_object(folder / CONFIG, "algorithm", "seed", "classes", "class_counts", "data_fingerprint")
-    config = {"data_path": None} | first_release.DEFAULTS | config
-    return config if "named" in config else first_release.described(config)
+    return migrations.current_config(config)
 
 
 def read_status(folder: Path) -> dict[str, Any]:
@@ -58,27 +59,21 @@ def read_status(folder: Path) -> dict[str, Any]:
     return status
 
 
-def read_finished_metrics(folder: Path, last_step: int) -> list[Row]:
-    rows = read_metrics(folder)
-    if not rows or rows[0]["step"] != 0 or rows[-1]["step"] != last_step:
-        held = f"steps {rows[0]['step']} to {rows[-1]['step']}" if rows else "no measurement"
-        raise Damaged(folder / METRICS, f"it holds {held}, and the run ended at step {last_step}")
-    return rows
-
-
 def read_metrics(folder: Path) -> list[Row]:
     """Every complete line. A last line without its end was cut short by a crash, and does not count."""
     path = folder / METRICS
     rows: list[Row] = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], start=1):
         try:
-            row = json.loads(line)
+            row = from_json(line)  # several times as fast as json, on many classes
             in_order = row["step"] > (rows[-1]["step"] if rows else -1)
         except (ValueError, KeyError, TypeError):
             in_order = False
         if not in_order:
             raise Damaged(path, f"line {number} is not the next measurement")
         rows.append(row)
+    if rows and "privacy/epsilon" in rows[-1]:
+        return migrations.current_rows(rows, read_config(folder))
     return rows
 
 

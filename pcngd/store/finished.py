@@ -8,7 +8,7 @@ from pcngd.store import files
 from pcngd.store.measures import Row
 
 # An extension rewrites config.json, so status.json keeps these entries of the finished run's.
-KEPT_FROM_CONFIG = ("budget", "steps", "epochs", "rounds", "stop_after", "command", "definitions")
+KEPT_FROM_CONFIG = ("budget", "steps", "epochs", "rounds", "stop_after", "command", "definitions", "likeness")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from pcngd.errors import BadInput, RunFailed, is_out_of_memory
-from pcngd.store import files, first_release
+from pcngd.store import files, migrations
 from pcngd.store.files import Damaged
 from pcngd.store.finished import KEPT_FROM_CONFIG, Finished, finished_status, read_finished
 from pcngd.store.measures import Row
@@ -97,7 +97,7 @@ class RunFolder:
             cause = f"it holds {measurements} measurements, and the run had taken {checkpoint['measurements']}"
             raise Damaged(self.path / files.METRICS, cause)
         if "algorithms" not in checkpoint:
-            checkpoint["algorithms"] = first_release.algorithm_states(checkpoint, config)
+            checkpoint["algorithms"] = migrations.algorithm_states(checkpoint, config)
         return checkpoint
 
     def begin(self, config: dict[str, Any], step: int) -> None:

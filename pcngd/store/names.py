@@ -20,3 +20,8 @@ def shortened(text: str, most: int) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:DIGEST_LENGTH]
+
+
+def short_digest(description: object) -> str:
+    """Of plain values and their collections."""
+    return hashlib.sha256(repr(description).encode()).hexdigest()[:16]

@@ -1,23 +1,23 @@
 """One step of a per-class rule: draw a batch, and let the rule turn its classes' gradients into a direction."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from pcngd import seeds
 from pcngd.algorithms.per_class import PerClassOptions, Rule
 from pcngd.data.loaders import Batches, whole_batch
-from pcngd.data.samplers import Sampler, whole_set
+from pcngd.data.samplers import whole_set
 from pcngd.errors import BadInput, notice, say
 from pcngd.gradients.batch import Batch, BatchGradients, Method
-from pcngd.gradients.compiled import CannotCompile, Compiled
 from pcngd.gradients.gradient import Gradient
 from pcngd.training.augment import mixed_up
 from pcngd.training.domain_groups import Regrouped, training_groups
-from pcngd.training.losses import CLASS_WEIGHTS
 from pcngd.training.optimiser import Optimiser
 from pcngd.training.state import AlgorithmState
 from pcngd.training.trainer import Job, Trainer
@@ -50,19 +50,24 @@ class ClassTrainer(Trainer[Batch]):
         self.phase = self._phase(job, "algorithm", self.options.LR)
         self.batches = self.phase.batches
         self.steps_per_epoch = self.batches.steps
-        self.budget = self.options.epochs * self.batches.steps if self.options.steps is None else self.options.steps
+        self.budget = self.budget_in_steps()
         self.optimiser = Optimiser(self.parameters, self.options)
-        self._check_compiled()
 
     def current_phase(self) -> Phase:
-        return self.first_phase if self.first_phase and self.step < (self.family.first_steps or 0) else self.phase
+        if self.first_phase and self.step < (self.family.first_steps or 0):
+            return self.first_phase
+        return self.phase
 
     def draw_batch(self) -> Batch:
-        batch = self.augmented(self.current_phase().batches.at(self.step), self.step)
-        return mixed_up(batch, self.family.mixup, (self.seed, seeds.MIXUP, self.step)) if self.family.mixup else batch
+        return self._with_additions(self.current_phase().batches.at(self.step))
 
-    def direction(self, batch: Batch) -> Gradient:
-        return self._sharpness_aware(batch, self.family.sam) if self.family.sam else self._direction(batch)
+    def direction(self, batch: Batch | Sequence[tuple[Tensor, Tensor]]) -> Gradient:
+        """A list holds each class's inputs and targets, as the loaders yield them."""
+        if not isinstance(batch, Batch):
+            batch = self._with_additions(self._from_loaders(batch))
+        if self.family.sam:
+            return self._sharpness_aware(batch, self.family.sam)
+        return self._direction(batch)
 
     def update(self, direction: Gradient) -> None:
         if self.step == self.family.first_steps:
@@ -84,14 +89,46 @@ class ClassTrainer(Trainer[Batch]):
 
     def next_batch_by_class(self) -> Batch | None:
         batches = self.current_phase().batches
-        return None if batches.sampler is whole_set or self.group_names else batches.at(self.step)
+        if batches.sampler is whole_set or self.group_names:
+            return None
+        return batches.at(self.step)
 
     def class_loaders(self) -> list[DataLoader[Any]]:
         return [] if self.group_names else self.batches.class_loaders()
 
     def own_config(self) -> dict[str, Any]:
-        groups = {"group_names": self.group_names, "group_counts": self.grouped.counts} if self.group_names else {}
-        return super().own_config() | groups
+        config = super().own_config()
+        if self.group_names:
+            config |= {"group_names": self.group_names, "group_counts": self.grouped.counts}
+        return config
+
+    def _with_additions(self, batch: Batch) -> Batch:
+        """As --augment and --mixup ask."""
+        batch = self.augmented(batch, self.step)
+        if self.family.mixup:
+            batch = mixed_up(batch, self.family.mixup, (self.seed, seeds.MIXUP, self.step))
+        return batch
+
+    def _from_loaders(self, parts: Sequence[tuple[Tensor, Tensor]]) -> Batch:
+        count = len(self.grouped.counts)
+        if len(parts) != count or not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):
+            raise BadInput(
+                f"a batch is what draw_batch() returns, or a list of {count} pairs (inputs, targets), one for each "
+                "class, such as next(zip(*bricks.loaders))."
+            )
+        sizes = [len(targets) for _, targets in parts]
+        if not any(sizes):
+            raise BadInput("this batch holds no example; give at least one class an example.")
+        # The largest classes come first, as in a drawn batch.
+        numbers = sorted((number for number in range(count) if sizes[number]), key=sizes.__getitem__, reverse=True)
+        inputs = torch.cat([parts[number][0] for number in numbers]).to(self.machine.device)
+        targets = torch.cat([parts[number][1] for number in numbers]).to(self.machine.device)
+
+        def fetch(rows: range) -> tuple[Tensor, Tensor]:
+            return inputs[rows.start : rows.stop], targets[rows.start : rows.stop]
+
+        present_sizes = tuple(sizes[number] for number in numbers)
+        return Batch(fetch, present_sizes, torch.tensor(numbers, device=self.machine.device), count)
 
     def _direction(self, batch: Batch) -> Gradient:
         phase = self.current_phase()
@@ -104,51 +141,48 @@ class ClassTrainer(Trainer[Batch]):
     @torch.no_grad()
     def _sharpness_aware(self, batch: Batch, radius: float) -> Gradient:
         """The rule's direction d, taken again at x + ρ·d/‖d‖ (Foret et al., 2021). The first call leaves no trace."""
-        rule = AlgorithmState(self.current_phase().rule, self.parameters)
-        before, tensors = rule.saved(), [*self.parameters, *self.model.buffers()]
-        values = [tensor.clone() for tensor in tensors]
+        rule_state = AlgorithmState(self.current_phase().rule, self.parameters)
+        saved_rule_state = rule_state.saved()
+        model_tensors = [*self.parameters, *self.model.buffers()]
+        saved_values = [tensor.clone() for tensor in model_tensors]
+
         uphill = Gradient(self._direction(batch))
         scale = radius / uphill.norm().clamp(min=1e-12)
-        uphill = Gradient((parameter, part * scale) for parameter, part in uphill.items())
-        rule.restore(before, forget_others=True)
-        for tensor, value in zip(tensors, values, strict=True):
-            tensor.copy_(value + uphill[tensor] if tensor in uphill else value)
+        rule_state.restore(saved_rule_state, forget_others=True)
+        torch._foreach_copy_(model_tensors, saved_values)
+        for parameter, part in uphill.items():
+            parameter.add_(part * scale)
+
         direction = self._direction(batch)
-        torch._foreach_copy_(self.parameters, values[: len(self.parameters)])
+        torch._foreach_copy_(self.parameters, saved_values[: len(self.parameters)])
         return direction
 
     def _phase(self, job: Job, role: str, rate: float) -> Phase:
         prototype: Rule = job.algorithms[role]
-        options, anatomy, counts = self.options, self.anatomy, np.array(self.grouped.counts)
-        sampler: Sampler = prototype.batches
-        sampler.warn_if_small(counts, options.BS)
-        if sampler is whole_set and not anatomy.couples_examples:
-            rows: int | None = options.BS
-        elif anatomy.couples_examples or anatomy.has_dropout or self.family.compile:
-            rows = None  # one forward pass: both engines get the same masks, and the compiler few shapes
-        else:
-            rows = self.method.max_rows
-        if anatomy.couples_examples and sampler is whole_set:
-            notice(f"{self.network_name} mixes examples, so {prototype.name} takes the whole set in one forward pass.")
+        counts = np.array(self.grouped.counts)
+        prototype.batches.warn_if_small(counts, self.options.BS)
+        method = replace(self.method, max_rows=self._rows_at_once(prototype))
         self.check_room_for(prototype, len(counts))
-        is_weighted = options.loss.startswith(CLASS_WEIGHTS) or options.reweight_from is not None
-        if is_weighted and prototype.cancels_class_weights() and self.family.group_by != "domain":
-            weights = f"--loss {options.loss}" if options.reweight_from is None else "--reweight-from"
-            notice(f"{prototype.name} normalises each class's gradient, which cancels the weights of {weights}.")
-        shapes_vary = sampler is whole_set or sampler.is_random
-        compiled = Compiled(self.model, shapes_vary) if self.family.compile else None
-        on_device = torch.from_numpy(counts).to(self.machine.device)
-        self.algorithms[role] = rule = self.started(
-            prototype, on_device, lambda: whole_batch(self.grouped), self.method
-        )
-        batches = Batches(self.grouped, sampler, options.BS, self.seed)
-        return Phase(rule, batches, replace(self.method, max_rows=rows, compiled=compiled), rate)
+        self._notice_cancelled_weights(prototype)
+        counts_on_device = torch.from_numpy(counts).to(self.machine.device)
+        rule = self.started(prototype, counts_on_device, lambda: whole_batch(self.grouped), self.method)
+        self.algorithms[role] = rule
+        return Phase(rule, Batches(self.grouped, prototype.batches, self.options.BS, self.seed), method, rate)
 
-    def _check_compiled(self) -> None:
-        compiled, train = self.phase.method.compiled, self.splits["train"]
-        try:
-            if compiled:
-                with self.machine.autocast():
-                    compiled.examine(*train.take(range(min(7, len(train)))), self.method.loss)
-        except CannotCompile as cause:
-            raise BadInput(f"--compile cannot take {self.network_name}: {cause}. Leave it out.") from None
+    def _rows_at_once(self, rule: Rule) -> int | None:
+        """The examples in one forward pass. None keeps the batch whole."""
+        takes_whole_set = rule.batches is whole_set
+        if self.anatomy.couples_examples:
+            if takes_whole_set:
+                notice(f"{self.network_name} mixes examples, so {rule.name} takes the whole set in one forward pass.")
+            return None
+        if takes_whole_set:
+            return self.options.BS
+        if self.anatomy.has_dropout:
+            return None  # so that both engines get the same masks
+        return self.method.max_rows
+
+    def _notice_cancelled_weights(self, rule: Rule) -> None:
+        if self.options.weights_entry and rule.cancels_class_weights() and self.family.group_by != "domain":
+            weights = f"--loss {self.options.loss}" if self.options.reweight_from is None else "--reweight-from"
+            notice(f"{rule.name} normalises each class's gradient, which cancels the weights of {weights}.")

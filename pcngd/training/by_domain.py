@@ -69,7 +69,7 @@ class DomainTrainer(Trainer[DomainBatch]):
     def update(self, direction: Gradient) -> None:
         if self.objective.restarts_optimiser(self.step):
             self.optimiser.forget()
-        self.optimiser.set_weight_decay(self.options.weight_decay * self.objective.scale(self.step))
+        self.optimiser.scale_weight_decay(self.objective.scale(self.step))
         super().update(direction)
 
     def examples_seen(self) -> int:

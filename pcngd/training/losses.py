@@ -1,71 +1,87 @@
-"""The long-tail losses. Each gives one value for each example."""
+"""From an entry of LOSSES to the function that a run differentiates: its options, class weights and mixup."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn import functional as F
+from torch import Tensor, nn
 
-from pcngd.gradients.gradient import Loss, cross_entropy
-from pcngd.networks.heads import COSINE_SCALE
+from pcngd.config.entries import Entry
+from pcngd.gradients.precision import upcast
 
-CLASS_WEIGHTS = ("inverse-frequency", "effective-number")
-DEFERRED_WEIGHTS = "effective-number:0.9999"  # Cao et al., NeurIPS 2019
+
+@dataclass(frozen=True)
+class Loss:
+    """An entry of `LOSSES` that is more than one function.
+
+    Args:
+        function: From `(logits, targets, counts)` to one value for each example. If it has an argument `head`,
+            that gets the run's last layer, so the loss can use the parameters there.
+        class_weights: From `counts` to a factor for each class. The factors are scaled to a mean of 1 over the
+            training set, and `--reweight-from` defers them.
+        head: From `(features, classes)` to a module that replaces the network's last linear layer.
+
+    Example:
+        >>> import torch
+        >>> loss = Loss(lambda logits, targets, counts: logits[:, 0], class_weights=lambda counts: 1 / counts)
+        >>> loss(torch.ones(2, 2), torch.tensor([0, 1]), torch.tensor([8.0, 2.0]))
+        tensor([0.6250, 2.5000])
+    """
+
+    function: Callable[..., Tensor]
+    class_weights: Callable[..., Tensor] | None = None
+    head: Callable[[int, int], nn.Module] | None = None
+
+    @property
+    def functions(self) -> list[Callable[..., Tensor]]:
+        return [part for part in (self.function, self.class_weights) if part]
+
+    def __call__(self, logits: Tensor, targets: Tensor, counts: Tensor) -> Tensor:
+        """At the options' defaults."""
+        entry = Entry("", self, {})
+        return make_loss(entry, counts, entry)(logits, targets)
 
 
 class Mixed(NamedTuple):
     """The targets of examples that mixup has blended."""
 
-    own: Tensor
-    other: Tensor
-    share: Tensor  # of `own`
+    first: Tensor
+    second: Tensor
+    share: Tensor  # of `first`
 
 
-def make_loss(name: str, counts: Tensor, is_reweighted: Callable[[], bool] | None = None) -> Loss:
-    """`name` is a checked --loss, and `counts` holds the classes' training counts, as floats on the device.
+def parts_of(entry: Entry) -> Loss:
+    if isinstance(entry.definition, Loss):
+        return entry.definition
+    return Loss(entry.definition)
 
-    With `is_reweighted`, class weights apply only while it says so: the loss's own, or else the usual deferred ones.
-    """
-    plain, weights = _unweighted(name, counts), None
-    if name.startswith(CLASS_WEIGHTS) or is_reweighted:
-        weights = class_weights(name if name.startswith(CLASS_WEIGHTS) else DEFERRED_WEIGHTS, counts)
+
+def make_loss(
+    entry: Entry,
+    counts: Tensor,
+    weights_entry: Entry | None = None,
+    weights_apply: Callable[[], bool] = lambda: True,
+    head: nn.Module | None = None,
+) -> Callable[[Tensor, Any], Tensor]:
+    """`counts` holds the classes' training counts, as floats on the device."""
+    function = entry.bound(parts_of(entry).function, head=head)
+    weights = _class_weights(weights_entry, counts)
 
     def loss(logits: Tensor, targets: Any) -> Tensor:
         if isinstance(targets, Mixed):
-            return targets.share * loss(logits, targets.own) + (1 - targets.share) * loss(logits, targets.other)
-        if weights is None or (is_reweighted and not is_reweighted()):
-            return plain(logits, targets)
-        weighted: Tensor = weights[targets] * plain(logits, targets)
-        return weighted
+            return targets.share * loss(logits, targets.first) + (1 - targets.share) * loss(logits, targets.second)
+        losses: Tensor = function(upcast(logits), targets, counts)
+        if weights is not None and weights_apply():
+            return weights[targets] * losses
+        return losses
 
     return loss
 
 
-def class_weights(name: str, counts: Tensor) -> Tensor:
+def _class_weights(entry: Entry | None, counts: Tensor) -> Tensor | None:
     """The mean example keeps weight 1."""
-    kind, _, beta = name.partition(":")
-    # Cui et al., CVPR 2019: the effective number of n examples is (1 − βⁿ)/(1 − β).
-    weights = 1 / counts if kind == "inverse-frequency" else 1 / (1 - float(beta) ** counts.double()).to(counts.dtype)
+    formula = entry and parts_of(entry).class_weights
+    if entry is None or formula is None:
+        return None
+    weights: Tensor = entry.bound(formula)(counts).to(counts)
     return weights * counts.sum() / (weights * counts).sum()
-
-
-def _unweighted(name: str, counts: Tensor) -> Loss:
-    kind, _, given = name.partition(":")
-    number = float(given or 1)
-    if kind == "focal":
-        return lambda logits, targets: _focal(cross_entropy(logits, targets), number)
-    if kind in ("balanced-softmax", "logit-adjustment"):
-        # Ren et al., NeurIPS 2020, is Menon et al., ICLR 2021, at τ = 1.
-        shift = number * (counts / counts.sum()).log()
-        return lambda logits, targets: cross_entropy(logits + shift, targets)
-    if kind == "ldam":
-        # Cao et al., NeurIPS 2019. The network's last layer gives scaled cosines.
-        margins = COSINE_SCALE * number * (counts.min() / counts) ** 0.25
-        return lambda logits, targets: cross_entropy(logits - F.one_hot(targets, len(counts)) * margins, targets)
-    return cross_entropy
-
-
-def _focal(losses: Tensor, gamma: float) -> Tensor:
-    """Lin et al., ICCV 2017. The clamp keeps the derivative finite at p = 1 when γ < 1."""
-    return (-torch.expm1(-losses)).clamp(min=torch.finfo(losses.dtype).tiny) ** gamma * losses

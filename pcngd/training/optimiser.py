@@ -1,4 +1,4 @@
-"""Applies a rule's direction: x ← x − η·d, unless an option asks for more."""
+"""Applies a rule's direction: x ← x − η·d, unless an entry of OPTIMIZERS does something else with it."""
 
 import math
 from collections.abc import Mapping
@@ -8,21 +8,8 @@ import torch
 from torch import Tensor
 
 from pcngd.config.training import TrainingOptions
+from pcngd.errors import BadInput, blamed_on
 from pcngd.gradients.gradient import Gradient
-
-
-def schedule_factor(schedule: str, step: int, horizon: int) -> float:
-    """What multiplies LR after `step` completed steps."""
-    done = step / max(1, horizon)
-    if schedule == "cosine":
-        return (1 + math.cos(math.pi * min(done, 1))) / 2
-    if schedule == "inverse":
-        return 1 / (1 + done)
-    if schedule == "step":
-        # The long-tail recipe over 200 epochs: 5 of warm-up, then ÷100 at 160 and at 180.
-        warm_up = min(1, (step + 1) / max(1, horizon / 40))
-        return warm_up * (1 if done < 0.8 else 1e-2 if done < 0.9 else 1e-4)
-    return 1.0
 
 
 def within_range(rate: float, dtype: torch.dtype) -> float:
@@ -32,28 +19,44 @@ def within_range(rate: float, dtype: torch.dtype) -> float:
 
 class Optimiser:
     def __init__(self, parameters: list[Tensor], options: TrainingOptions) -> None:
+        entry = options.optimizer_entry
+        build = entry.bound(entry.definition, momentum=options.momentum, weight_decay=options.weight_decay)
+        with blamed_on(f"OPTIMIZERS[{entry.name!r}]"):
+            inner = build(parameters, options.LR)
+        if not isinstance(inner, torch.optim.Optimizer | None):
+            raise BadInput(f"OPTIMIZERS[{entry.name!r}] gives a {type(inner).__name__}; return a torch optimiser.")
         self.parameters = parameters
-        # Only where it is needed: torch.optim imports the compiler, which takes seconds.
-        self.inner: torch.optim.Optimizer | None = None
-        if options.optimizer == "adam":
-            self.inner = torch.optim.Adam(parameters, options.LR, weight_decay=options.weight_decay)
-        elif options.momentum or options.weight_decay:
-            self.inner = torch.optim.SGD(parameters, options.LR, options.momentum, weight_decay=options.weight_decay)
+        self.inner = inner  # None: plain descent
+        self._groups = inner.param_groups if inner else []
+        self._rate_factors = [group["lr"] / options.LR for group in self._groups]
+        self._decays = [group.get("weight_decay", 0) for group in self._groups]
+        # An entry that does not take the weight decay still gets it, as a part of the direction.
+        self._added_decay = 0.0 if entry.takes("weight_decay") else options.weight_decay
+        self._loss_scale = 1.0
 
     @torch.no_grad()
     def step(self, direction: Mapping[Tensor, Tensor], rate: float) -> None:
         rate = within_range(rate, self.parameters[0].dtype)
+        if self._added_decay:
+            decay = self._added_decay * self._loss_scale
+            direction = {parameter: part.add(parameter, alpha=decay) for parameter, part in direction.items()}
         if self.inner is None:
             torch._foreach_add_(list(direction), list(direction.values()), alpha=-rate)
             return
         Gradient(direction).add_to_grad()
-        self.inner.param_groups[0]["lr"] = rate
+        for group, factor in zip(self.inner.param_groups, self._rate_factors, strict=True):
+            group["lr"] = rate * factor
         self.inner.step()
         self.inner.zero_grad()
 
-    def set_weight_decay(self, decay: float) -> None:
-        if self.inner is not None:
-            self.inner.param_groups[0]["weight_decay"] = decay
+    def scale_weight_decay(self, scale: float) -> None:
+        """For an objective that scales its whole loss, of which the weight decay is a part unless it is decoupled."""
+        self._loss_scale = scale
+        if self.inner is None:
+            return
+        for group, decay in zip(self.inner.param_groups, self._decays, strict=True):
+            if not group.get("decoupled_weight_decay"):
+                group["weight_decay"] = decay * scale
 
     def forget(self) -> None:
         if self.inner is not None:

@@ -1,9 +1,10 @@
 """What every algorithm needs, whatever its groups are: the network and the data on a device, a step, an optimiser."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -17,17 +18,20 @@ from pcngd.algorithms.per_class import Rule, RuleRun
 from pcngd.config.training import TrainingOptions
 from pcngd.data.on_device import Decoder, Split
 from pcngd.data.prepare import Data
-from pcngd.errors import BadInput, notice
+from pcngd.errors import BadInput, blamed_on, notice
 from pcngd.gradients.batch import Batch, BatchGradients, Method
 from pcngd.gradients.engine import Slowdown
 from pcngd.gradients.gradient import Gradient, trainable
 from pcngd.gradients.matrix import GradientMatrix
+from pcngd.gradients.weighting import same_draws_afterwards
 from pcngd.machine import Machine
 from pcngd.networks.anatomy import evaluating, examine
+from pcngd.networks.heads import head_of_loss
 from pcngd.training.augment import augmented
 from pcngd.training.domain_groups import domain_accuracies, domain_config
-from pcngd.training.losses import make_loss
-from pcngd.training.optimiser import Optimiser, schedule_factor
+from pcngd.training.losses import make_loss, parts_of
+from pcngd.training.optimiser import Optimiser
+from pcngd.training.schedule import Schedule
 from pcngd.training.state import AlgorithmState
 
 Drawn = TypeVar("Drawn")  # what a step trains on
@@ -54,43 +58,49 @@ class Trainer(ABC, Generic[Drawn]):
     steps_per_epoch: float
     budget: int  # in steps
     state_is_spread = False  # True: every process must call `state`
+    is_private = False  # True: the run reports an ε
     optimiser: Optimiser
 
     def __init__(self, job: Job, held: Mapping[str, np.ndarray] | None = None) -> None:
         """`held` names this process's examples of those splits that it does not have whole."""
-        model, data, machine, options = job.model, job.data, job.machine, job.options
-        if options.augment != "none" and len(data.shape) != 3:
-            raise BadInput(f"--augment crops and flips images, and these inputs have shape {data.shape}; leave it out.")
-        self.data, self.options, self.machine, self.seed = data, options, machine, job.seed
-        self.model, self.network_name = model.to(machine.device, machine.dtype), job.network_name
-        # torch has no channels-last kernels in fp64.
-        channels_last = machine.precision != "fp64" and any(isinstance(m, nn.Conv2d) for m in model.modules())
+        self.data = job.data
+        self.options = job.options
+        self.machine = job.machine
+        self.seed = job.seed
+        self.network_name = job.network_name
+        self.algorithms: dict[str, Algorithm] = {}  # those at work, whose state and measures count
+        self.step = 0
+        shape = self.data.shape
+        classes = len(self.data.names)
+        if self.options.augment != "none" and len(shape) != 3:
+            raise BadInput(f"--augment crops and flips images, and these inputs have shape {shape}; leave it out.")
+
+        self.model = job.model.to(self.machine.device, self.machine.dtype)
+        has_convolutions = any(isinstance(module, nn.Conv2d) for module in self.model.modules())
+        channels_last = has_convolutions and self.machine.precision != "fp64"  # for which torch has no such kernels
         if channels_last:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        decoder = Decoder(data.shape, data.preprocessing, machine.device, machine.dtype, channels_last)
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        decoder = Decoder(shape, self.data.preprocessing, self.machine.device, self.machine.dtype, channels_last)
+        held = held or {}
         self.splits = {
-            name: Split(examples, len(data.names), decoder, (held or {}).get(name))
-            for name, examples in data.splits.items()
+            name: Split(examples, classes, decoder, held.get(name)) for name, examples in self.data.splits.items()
         }
-        self.parameters = trainable(model)
-        self.anatomy = examine(model, self.splits["train"].first_inputs(2), job.network_name, len(data.names))
-        counts = torch.tensor(data.counts, dtype=machine.dtype).to(machine.device)
+        self.parameters = trainable(self.model)
+        self.anatomy = examine(self.model, self.splits["train"].first_inputs(2), self.network_name, classes)
         self.method = Method(
             self.parameters,
-            make_loss(options.loss, counts, None if options.reweight_from is None else self._is_reweighted),
-            self.anatomy.rows_at_once(machine.device),
-            one_pass=options.engine == "auto",
-            approximate=options.batch_norm == "approximate",
-            rank=machine.rank,
-            processes=machine.processes,
+            self._checked_loss(job),
+            self.anatomy.rows_at_once(self.machine.device),
+            one_pass=self.options.engine == "auto",
+            approximate=self.options.batch_norm == "approximate",
+            rank=self.machine.rank,
+            processes=self.machine.processes,
             fewest_groups=self.anatomy.fewest_groups_for_the_engine(),
             when_slow=self._warn_once,
         )
-        self.algorithms: dict[str, Algorithm] = {}  # those at work, whose state and measures count
-        self.step = 0
         self._has_warned = False
         # 0: none. Kept on the device, so that a step never waits.
-        self._bad_step = torch.zeros((), dtype=torch.int64, device=machine.device)
+        self._bad_step = torch.zeros((), dtype=torch.int64, device=self.machine.device)
 
     @abstractmethod
     def draw_batch(self) -> Drawn: ...
@@ -120,8 +130,17 @@ class Trainer(ABC, Generic[Drawn]):
     def rate(self) -> float:
         return self.options.LR * self.schedule(self.step)
 
-    def schedule(self, step: int) -> float:
-        return schedule_factor(self.options.schedule, step, self.options.horizon or self.budget)
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule(self.options.schedule_entry, self.options.horizon or self.budget, self.steps_per_epoch)
+
+    def budget_in_steps(self) -> int:
+        if self.options.steps is None:
+            return round(self.options.epochs * self.steps_per_epoch)
+        return self.options.steps
+
+    def counts_for_loss(self, job: Job) -> Sequence[float]:
+        return job.data.counts
 
     def augmented(self, batch: Batch, *key: int) -> Batch:
         """As --augment asks. The draws depend on the run's seed and on `key` alone."""
@@ -218,7 +237,7 @@ class Trainer(ABC, Generic[Drawn]):
         }
 
     def algorithm_states(self) -> dict[str, Any]:
-        return {role: AlgorithmState(one, self.parameters).saved() for role, one in self.algorithms.items()}
+        return {role: AlgorithmState(algorithm, self.parameters).saved() for role, algorithm in self.algorithms.items()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
@@ -227,8 +246,23 @@ class Trainer(ABC, Generic[Drawn]):
             AlgorithmState(algorithm, self.parameters).restore(state["algorithms"].get(role, {}))
         self.step = state["step"]
 
-    def _is_reweighted(self) -> bool:
-        return self.step >= round((self.options.reweight_from or 0) * (self.options.horizon or self.budget), 9)
+    def _checked_loss(self, job: Job) -> Callable[[Tensor, Any], Tensor]:
+        entry = self.options.loss_entry
+        counts = torch.tensor(self.counts_for_loss(job), dtype=self.machine.dtype).to(self.machine.device)
+        targets = torch.arange(3, device=counts.device) % 2
+        logits = counts.new_zeros(len(targets), len(counts))
+        with blamed_on(f"LOSSES[{entry.name!r}]"), same_draws_afterwards(self.machine.device):
+            loss = make_loss(entry, counts, self.options.weights_entry, self._weights_apply, head_of_loss(self.model))
+            losses = entry.bound(parts_of(entry).function, head=head_of_loss(self.model))(logits, targets, counts)
+        if not isinstance(losses, Tensor) or losses.shape != targets.shape:
+            raise BadInput(f"LOSSES[{entry.name!r}] must return one value for each example; use reduction='none'.")
+        return loss
+
+    def _weights_apply(self) -> bool:
+        if self.options.reweight_from is None:
+            return True
+        horizon = self.options.horizon or self.budget
+        return self.step >= round(self.options.reweight_from * horizon, 9)
 
     def _warn_once(self, slowdown: Slowdown) -> None:
         if not self._has_warned:

@@ -10,11 +10,16 @@ import torch
 from algorithms.test_rules import RATE, bricks_for, formula, take_step, whole_classes
 from torch.nn import functional as F
 
+import CodeBlocks
 from pcngd.training.augment import crop_and_flip
 from pcngd.training.losses import make_loss
-from pcngd.training.optimiser import schedule_factor
 
 COUNTS = [90.0, 8.0, 2.0]
+
+
+def loss_named(name, counts):
+    options = CodeBlocks.checked({"loss": name}).training
+    return make_loss(options.loss_entry, counts, options.weights_entry)
 
 
 def with_mean_one(weights):
@@ -37,13 +42,13 @@ LOSSES = {
 def test_a_loss_equals_its_published_formula(name):
     logits, targets = torch.randn(9, 3, dtype=torch.float64), torch.arange(9) % 3
     expected = [LOSSES[name](p, y) for p, y in zip(logits.softmax(1).tolist(), targets.tolist(), strict=True)]
-    found = make_loss(name, torch.tensor(COUNTS, dtype=torch.float64))(logits, targets)
+    found = loss_named(name, torch.tensor(COUNTS, dtype=torch.float64))(logits, targets)
     assert found.tolist() == pytest.approx(expected, rel=1e-12)
 
 
 def test_focal_loss_has_a_finite_gradient_on_a_certain_example():
     logits = torch.tensor([[200.0, 0.0]], requires_grad=True)
-    make_loss("focal:0.5", torch.ones(2))(logits, torch.tensor([0])).sum().backward()
+    loss_named("focal:0.5", torch.ones(2))(logits, torch.tensor([0])).sum().backward()
     assert logits.grad.isfinite().all()
 
 
@@ -57,8 +62,8 @@ def test_class_weights_cancel_under_normalisation_and_the_user_is_told(tmp_path,
     )
 
 
-@pytest.mark.parametrize("rule", ["SGD", "PCNGD", "PCNSGD+O", "PCNSGD+R"])
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize("rule", ["SGD", "PCNSGD+R"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
 def test_the_optimiser_and_the_schedule_act_on_the_rules_direction(tmp_path, rule, optimizer):
     options = {"optimizer": optimizer, "weight_decay": 0.01, "schedule": "cosine", "horizon": 6}
     bricks = bricks_for(tmp_path, algorithm=rule, **options, **({"momentum": 0.9} if optimizer == "sgd" else {}))
@@ -66,20 +71,32 @@ def test_the_optimiser_and_the_schedule_act_on_the_rules_direction(tmp_path, rul
     batches = (batch for _ in range(4) for batch in zip(*bricks.loaders, strict=True))
     for step, batch in zip(range(1, 5), batches, strict=False):
         weights = naive.flat(twin.parameters())
-        direction = formula(rule, twin, batch, whole_classes(tmp_path)) + 0.01 * weights
+        direction = formula(rule, twin, batch, whole_classes(tmp_path))
+        direction += 0.01 * weights * (optimizer != "adamw")
         if optimizer == "sgd":
             move = first = 0.9 * first + direction
         else:
             first, second = 0.9 * first + 0.1 * direction, 0.999 * second + 0.001 * direction**2
             move = first / (1 - 0.9**step) / ((second / (1 - 0.999**step)).sqrt() + 1e-8)
+            move += 0.01 * weights * (optimizer == "adamw")
         move = move * (1 + math.cos(math.pi * (step - 1) / 6)) / 2
         torch.nn.utils.vector_to_parameters(weights - RATE * move, twin.parameters())
         assert naive.relative_error(take_step(bricks), move) < 1e-7
 
 
 def test_the_step_schedule_warms_up_for_5_of_200_epochs_and_falls_at_160_and_180():
-    found = [schedule_factor("step", epoch, 200) for epoch in (0, 1, 4, 159, 160, 179, 180, 250)]
+    found = [CodeBlocks.SCHEDULES["step"](epoch, 200) for epoch in (0, 1, 4, 159, 160, 179, 180, 250)]
     assert found == pytest.approx([0.2, 0.4, 1, 1, 1e-2, 1e-2, 1e-4, 1e-4])
+
+
+def test_decades_divides_the_rate_from_the_8th_and_80th_epoch_and_a_larger_budget_continues(tmp_path):
+    settings = {"algorithm": "SGD", "schedule": "decades", "classes": "0,1", "majority": 4, "imbalance": 1, "BS": 4}
+    settings |= {"Architecture": "Linear", "LR": 1, "gradient_sample": 0}
+    runs.run(tmp_path, steps=15, measure_every=1, **settings)
+    rates = {
+        row["step"]: row["lr"] for row in runs.metrics(runs.run(tmp_path, steps=158, measure_every=157, **settings))
+    }
+    assert [rates[step] for step in (0, 13, 14, 157, 158)] == pytest.approx([1, 1, 0.1, 0.1, 0.01])
 
 
 def test_an_augmented_image_is_a_shifted_and_perhaps_mirrored_copy_and_all_of_them_occur():

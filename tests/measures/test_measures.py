@@ -14,7 +14,7 @@ from torch.nn import functional as F
 import CodeBlocks
 from pcngd.measures import class_gradients
 from pcngd.measures.measurer import log_spaced
-from pcngd.measures.predictions import ranking_scores
+from pcngd.scores import Outcomes
 from pcngd.store import dynamics
 
 
@@ -65,10 +65,11 @@ def test_every_measure_equals_its_definition(tmp_path):
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), max_size=30))
 def test_ranking_scores_equal_scikit_learns_on_ties(examples):
     y, score = np.array([(True, 2), (False, 2), *examples]).T
-    found = ranking_scores(torch.tensor(y), torch.tensor(np.stack([-score, score, score], 1)).double())
-    assert float(found["average_precision"][1]) == pytest.approx(metrics.average_precision_score(y, score))
-    assert float(found["macro_roc_auc"]) == pytest.approx(metrics.roc_auc_score(y, score))
-    assert found["roc_auc"][2].isnan()
+    outcomes = Outcomes(3, y, y, y, np.stack([-score, score, score], 1).astype(float))
+    found = {name: entry.of(outcomes) for name, entry in CodeBlocks.SCORES.items()}
+    assert found["average_precision"][1] == pytest.approx(metrics.average_precision_score(y, score))
+    assert found["macro_roc_auc"] == pytest.approx(metrics.roc_auc_score(y, score))
+    assert np.isnan(found["roc_auc"][2])
 
 
 @pytest.mark.parametrize("rule", ["SGD", "PCNGD", "PCNSGD+R"])

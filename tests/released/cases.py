@@ -46,7 +46,9 @@ def run(folder, number, steps):
     """Every second case has dropout."""
     words = f"1 {folder}/{number} Arrays MLP:4 small.npz 0.05 12 0 {number % 2 / 4} {CASES[number]} --steps {steps}"
     words += " --seed 3 --precision fp64 --device cpu --wandb off --measure-every 4"
-    assert MainBlock.main(words.split() + ["--no-defaults"] * (__name__ != "__main__")) == 0
+    if __name__ != "__main__":
+        words += " --no-defaults" + " --no-secret-noise" * ("--noise" in words)
+    assert MainBlock.main(words.split()) == 0
     (weights,) = Path(folder, str(number)).rglob("weights.pt")
     vector = torch.cat([tensor.flatten() for tensor in torch.load(weights).values()])
     return weights.parent.relative_to(folder).as_posix(), vector.tolist()

@@ -41,7 +41,7 @@ def test_what_is_defined_is_listed_named_shown_reported_and_loaded(tmp_path, min
     folder = runs.run(tmp_path / "out", steps=3, define=mine, **OWN)
     assert folder.parent.name == "ClassMomentum_LR0.1_BS64_beta-0.5"
     net = CodeBlocks.load_net(folder)
-    assert isinstance(net, nn.Sequential) and isinstance(net, CodeBlocks.Net)
+    assert type(net) is nn.Sequential
     assert net.curve("weights/largest")[-1] == float(runs.weights(folder).abs().max())
     assert {"weights/largest", "rule/speed/1"} <= set(tensorboard_curves(folder))
     del CodeBlocks.NETS["Wide"], CodeBlocks.RULES["ClassMomentum"]
@@ -148,7 +148,7 @@ def test_an_edited_constant_that_a_weighting_reads_is_noticed(tmp_path, mine, ma
         runs.run(tmp_path / "out", status=status, steps=1, define=mine, algorithm="T")
 
 
-def test_a_list_in_the_classs_body_is_saved_and_a_global_one_gets_a_warning(tmp_path, mine, capsys):
+def test_a_list_in_the_classs_body_is_saved_and_a_global_one_is_refused(tmp_path, mine, capsys):
     rule = "class T(Rule):\n batches, seen = oversampled, []\n def weights(self, groups):\n  {0}.append(1)\n"
     rule += "  return 1 / groups.norms / len({0})\nRULES['T'], SEEN = T, []"
     mine.write_text("from CodeBlocks import *\n" + rule.format("self.seen"))
@@ -156,8 +156,9 @@ def test_a_list_in_the_classs_body_is_saved_and_a_global_one_gets_a_warning(tmp_
     parts, whole = (runs.run(tmp_path / name, steps=4, define=mine, algorithm="T") for name in ("parts", "whole"))
     assert torch.equal(runs.weights(parts), runs.weights(whole)) and "global" not in capsys.readouterr().err
     mine.write_text("from CodeBlocks import *\n" + rule.format("SEEN"))
-    runs.run(tmp_path / "global", steps=3, define=mine, algorithm="T")
-    assert capsys.readouterr().err.count("changes a global") == 1
+    runs.run(tmp_path / "global", status=2, steps=3, define=mine, algorithm="T")
+    assert "changes a global" in capsys.readouterr().err
+    runs.run(tmp_path / "on purpose", steps=3, define=mine, algorithm="T", accept_edits=True)
 
 
 class Pictures(torch.utils.data.Dataset):

@@ -15,7 +15,8 @@ import CodeBlocks
 import MainBlock
 from pcngd.config.options import spelling
 from pcngd.errors import BadInput
-from pcngd.runner.command_line import command_for, read_command_line, sections
+from pcngd.runner.command_line import command_for, read_command_line
+from pcngd.runner.help import options_by_topic
 from pcngd.runner.naming import run_path
 
 
@@ -74,6 +75,24 @@ def test_an_unknown_key_in_params_is_refused():
         CodeBlocks.Bricks({"algoritm": "SGD"})
 
 
+def test_an_unknown_option_gets_its_nearest_match_and_no_list(capsys):
+    assert MainBlock.main(runs.arguments("nowhere", momentun=0.9)) == 2
+    assert capsys.readouterr().err == "error: unknown option '--momentun'. Did you mean --momentum?\n"
+
+
+def test_help_is_short_names_every_option_and_explains_each_under_its_topic(capsys):
+    def shown(*topic):
+        with pytest.raises(SystemExit):
+            MainBlock.main(["--help", *topic])
+        return capsys.readouterr().out
+
+    overview = shown()
+    assert len(overview.splitlines()) < 80 and overview.index("--algorithm X") < overview.index("--momentum")
+    for topic, options in options_by_topic().items():
+        page = " ".join(shown(topic).split())
+        assert all(spelling(name) in overview and option.help in page for name, option in options.items())
+
+
 def test_projections_that_cannot_fit_are_refused(monkeypatch):
     monkeypatch.setattr("pcngd.machine.Machine.memory", lambda self: 10**6)
     with pytest.raises(BadInput, match=r"use PCNSGD\+O"):
@@ -101,7 +120,7 @@ WORDS = st.one_of(
     st.sampled_from(["sgd", "cosine", "focal:1", "fp64", "step", "crop", "0,1", "a/b", "..", "x" * 300, "-x", "0.5"]),
 )
 OPTIONS = st.dictionaries(
-    st.sampled_from([spelling(name) for section in sections().values() for name in section]), WORDS, max_size=2
+    st.sampled_from([spelling(name) for section in options_by_topic().values() for name in section]), WORDS, max_size=2
 )
 
 
@@ -133,6 +152,7 @@ def test_settings_that_change_the_result_get_folders_of_their_own_and_no_others_
     ]
     changing += [{"Architecture": "VGG16", **own} for own in ({}, {"GF": 2}, {"DP": 0.1}, {"norm": "batch"})]
     changing += [{"algorithm": "PCNSGD+R", **own} for own in ({}, {"refresh": 2}, {"projection_floor": 0.1})]
+    changing += [{"algorithm": "PCNSGD+R", "rescale": "product"}, {"schedule": "decades"}, {"optimizer": "adamw"}]
     changing += [{"reweight_from": 0.8, "steps": steps} for steps in (10, 20)] + [{"valid_from": "train"}]
     changing += [{"momentum": 0.5}, {"optimizer": "adam"}, {"augment": True}]
     changing += [{"schedule": "cosine", "steps": steps} for steps in (None, 10, 20)] + [
@@ -150,7 +170,7 @@ def test_settings_that_change_the_result_get_folders_of_their_own_and_no_others_
         {"clients": 3},
         {"horizon": 5},
     ]
-    same += [{"profile": "step"}, {"label": "a"}, {"freeze": True}, {"stop_after": 3}, {"patience": 5}]
+    same += [{"profile": "step"}, {"label": "a"}, {"freeze": True}, {"stop_after": 3}]
     assert (
         len({run_path(CodeBlocks.checked(params)) for params in [*same, {"GF": -1, "DP": -1}, {"Dataset": "DIGITS"}]})
         == 1

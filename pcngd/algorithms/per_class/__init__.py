@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pcngd.algorithms import Algorithm
 from pcngd.config.checks import integer, one_of, positive, text
-from pcngd.config.options import NETWORK, Options, option
+from pcngd.config.options import Options, option
 from pcngd.errors import BadInput
 
 if TYPE_CHECKING:
@@ -25,19 +25,26 @@ if TYPE_CHECKING:
 
 
 class PerClassOptions(Options):
-    first_rule: str | None = option(None, "begin with this rule, then switch to --algorithm", text)
-    first_steps: int | None = option(None, "the steps of --first-rule", integer(1))
-    first_lr: float | None = option(None, "the learning rate of --first-rule; default: LR", positive, tuned=True)
+    first_rule: str | None = option(None, "a rule to begin with, before the run switches to --algorithm", text)
+    first_steps: int | None = option(None, "the number of steps that --first-rule takes", integer(1))
+    first_lr: float | None = option(None, "the learning rate of --first-rule; by default, LR", positive, tuned=True)
     group_by: str = option(
-        "class", "the groups: class, domain or class+domain", one_of(["class", "domain", "class+domain"])
+        "class",
+        "the groups whose gradients the rule weighs: class, domain or class+domain",
+        one_of(["class", "domain", "class+domain"]),
     )
     mixup: float | None = option(
-        None, "mix each example with another of its batch, by a share drawn from Beta(X, X)", positive, alone=1.0
+        None,
+        "mixup: blend each example with another of its batch, by a share drawn from Beta(X, X); given alone, X is 1",
+        positive,
+        alone=1.0,
     )
     sam: float | None = option(
-        None, "SAM: take the direction again at this distance uphill along it", positive, alone=0.05
+        None,
+        "sharpness-aware minimisation: take the direction again at this distance uphill; given alone, at 0.05",
+        positive,
+        alone=0.05,
     )
-    compile: bool = option(False, "compile the network's training pass", named_in=NETWORK)
 
     def check(self, others: Mapping[str, Any]) -> None:
         if (self.first_rule is None) != (self.first_steps is None) or (self.first_lr and not self.first_rule):
