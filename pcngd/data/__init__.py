@@ -22,6 +22,7 @@ READERS = {
     "FashionMNIST": Reader("pcngd.data.mnist:read_fashion_mnist", is_published=True),
     "Arrays": Reader("pcngd.data.arrays:read", has_domains=None),
     "ImageFolder": Reader("pcngd.data.images:read", has_image_files=True),
+    "ImageList": Reader("pcngd.data.images.lists:read", has_image_files=True),
     "Table": Reader("pcngd.data.table:read", architecture="MultiPerceptron"),
     "ClientFolder": Reader("pcngd.data.clients:read", has_image_files=True, architecture="MultiPerceptron"),
     "ColoredMNIST": Reader("pcngd.data.colored_mnist:read", has_domains=True),
@@ -35,6 +36,6 @@ WITH_DOMAINS = [name for name, reader in READERS.items() if reader.has_domains]
 WHERE_DOMAINS_ARE = f"use {', '.join(WITH_DOMAINS)}, or Arrays with domain_train and domain_test"
 
 
-def white_of(dataset: str) -> int:
+def white_of(dataset: str, bytes_in_a_pixel: int = 1) -> int:
     """The value of a pixel at full brightness."""
-    return 16 if dataset == "Digits" else 255
+    return 16 if dataset == "Digits" else int(256**bytes_in_a_pixel - 1)

@@ -8,44 +8,53 @@ from pathlib import Path
 import numpy as np
 
 from pcngd.data.classes import warn_of_strays
+from pcngd.data.copies import digests_of
+from pcngd.data.file_names import SPLITS, split_in, words_in
 from pcngd.data.limits import LONGEST_SIDE, check_classes, check_columns
 from pcngd.data.options import DataOptions
+from pcngd.data.signatures import format_of
 from pcngd.data.source import UNKNOWN, Examples, Source
+from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
 
 HOW = "save it with numpy.savez(path, x_train=…, y_train=…, x_test=…, y_test=…)"
 NO_CLASS = -100  # as in torch
+ROLES = {
+    **dict.fromkeys(["x", "images", "inputs", "features", "data"], "x"),
+    **dict.fromkeys(["y", "labels", "label", "targets"], "y"),
+    **dict.fromkeys(["domain", "domains"], "domain"),
+}
 
 
 def read(options: DataOptions) -> Source:
     path = Path(options.DataFolder)
     arrays = _load(path)
-    splits = ["train", "test", *(["valid"] if {"x_valid", "y_valid"} & set(arrays) else [])]
-    missing = [key for split in splits for key in (f"x_{split}", f"y_{split}") if key not in arrays]
-    if missing:
-        raise BadInput(f"{path} lacks {missing[0]} (it holds {', '.join(arrays) or 'nothing'}); {HOW}.")
+    _check_keys(arrays, path, [] if "x_valid" in arrays else ["test"])
     return source_from(arrays, path, options.classes)
 
 
 def source_from(arrays: dict[str, np.ndarray], path: Path | str, classes: str | None = None) -> Source:
     """`path` says where they came from. With `classes`, that option alone decides which labels count."""
     inputs, labels = _checked(arrays, path)
-    splits = list(inputs)
     if _channels_come_last(inputs["train"]):
         notice(f"x_train has shape {inputs['train'].shape}: read as images with their channels last.")
         inputs = {split: np.moveaxis(x, -1, 1) for split, x in inputs.items()}
     kept = {
         split: np.arange(len(y)) if classes else _labelled(y, f"y_{split} in {path}") for split, y in labels.items()
     }
-    names = np.unique(np.concatenate([labels[split][kept[split]] for split in splits]))
+    names = np.unique(np.concatenate([labels[split][rows] for split, rows in kept.items()]))
     check_classes(len(names), str(path), "give each example its class, not a measurement")
-    examples = {
-        split: Examples(inputs[split], rows, np.searchsorted(names, labels[split][rows]))
-        for split, rows in kept.items()
-    }
+    types = [x.dtype for x in inputs.values()]
+    # A copy may have been saved with less precision.
+    compared = min(types) if types[0].kind == "f" else np.result_type(*types)
+    examples = {}
+    for split, rows in kept.items():
+        digests = digests_of(example.astype(compared, copy=False) for example in inputs[split])
+        numbers = np.searchsorted(names, labels[split][rows])
+        examples[split] = Examples(inputs[split], rows, numbers, digests=digests[rows])
     source = Source([str(name) for name in names], examples["train"], examples.get("test"), examples.get("valid"))
     warn_of_strays(source.names, source.train.labels, lambda at: f"y_train[{kept['train'][at]}] of {path}", classes)
-    has_domains = any(f"domain_{split}" in arrays for split in splits)
+    has_domains = any(f"domain_{split}" in arrays for split in inputs)
     return _with_domains(source, examples, arrays, path) if has_domains else source
 
 
@@ -53,9 +62,7 @@ def read_splits(path: Path) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], i
     """A client's inputs and labels by split, and how many lack a label. Plain `x` and `y` are for training."""
     arrays = {{"x": "x_train", "y": "y_train"}.get(key, key): array for key, array in _load(path).items()}
     arrays = {key: array for key, array in arrays.items() if array.size or key.endswith("train")}
-    splits = ["train", *(split for split in ("valid", "test") if {f"x_{split}", f"y_{split}"} & set(arrays))]
-    if missing := [key for split in splits for key in (f"x_{split}", f"y_{split}") if key not in arrays]:
-        raise BadInput(f"{path} lacks {missing[0]} (it holds {', '.join(arrays) or 'nothing'}); {HOW}.")
+    _check_keys(arrays, path, [])
     inputs, labels = _checked(arrays, path)
     if len({x.dtype for x in inputs.values()}) > 1:
         raise BadInput(f"the splits of {path} hold different types of numbers; save them alike.")
@@ -65,13 +72,34 @@ def read_splits(path: Path) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], i
     return found, sum(int((~rows).sum()) for rows in kept.values())
 
 
+def _check_keys(arrays: dict[str, np.ndarray], path: Path, needed: list[str]) -> None:
+    """The training split, the `needed` ones, and any that is there in part must have both inputs and labels."""
+    for split in SPLITS:
+        missing = [key for key in (f"x_{split}", f"y_{split}") if key not in arrays]
+        if len(missing) == 1 or (missing and split in ("train", *needed)):
+            with zipfile.ZipFile(path) as archive:
+                held = [name.removesuffix(".npy") for name in archive.namelist()]
+            raise BadInput(f"{path} lacks {missing[0]} (it holds {some_of(held, 12) or 'nothing'}); {HOW}.")
+
+
+def _usual_key(key: str) -> str | None:
+    """x_valid for X_val or val_images, and so on. None for an array that is not read."""
+    role = next((ROLES[word] for word in words_in(key) if word in ROLES), None)
+    if role is None or len(words_in(key)) > 2 or any(map(str.isdigit, key)):
+        return None
+    if len(words_in(key)) == 1:
+        return role
+    return split_in(key) and f"{role}_{split_in(key)}"
+
+
 def _checked(arrays: dict[str, np.ndarray], path: Path | str) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The inputs and the labels, by split."""
     splits = [split for split in ("train", "test", "valid") if f"x_{split}" in arrays]
     inputs = {split: _inputs(arrays[f"x_{split}"], f"x_{split} in {path}") for split in splits}
     labels = {split: _labels(arrays[f"y_{split}"], f"y_{split} in {path}") for split in splits}
     for split in splits:
-        x, y = inputs[split], labels[split]
+        x = inputs[split]
+        y = labels[split]
         if len(x) != len(y):
             raise BadInput(f"{path} has {len(x)} rows in x_{split} and {len(y)} in y_{split}; give one label for each.")
         if x.shape[1:] != inputs["train"].shape[1:] or (x.dtype.kind == "f") != (inputs["train"].dtype.kind == "f"):
@@ -122,7 +150,8 @@ def _with_domains(
     inputs = np.concatenate([part.inputs[part.rows] for part in splits.values()])
     labels = np.concatenate([part.labels for part in splits.values()])
     sizes = {split: len(examples.rows) for split, examples in splits.items()}
-    whole = Source.of_parts(source.names, Examples.of(inputs, labels, np.concatenate(groups)), sizes)
+    digests = np.concatenate([np.asarray(part.digests) for part in splits.values()])
+    whole = Source.of_parts(source.names, Examples.of(inputs, labels, np.concatenate(groups), digests), sizes)
     names = [str(name).removesuffix(".0") if found.dtype.kind == "f" else str(name) for name in found]
     return replace(whole, group_names=names)
 
@@ -140,13 +169,20 @@ def _load(path: Path) -> dict[str, np.ndarray]:
     if not path.is_file():
         raise BadInput(f"for Arrays, DataFolder must be a .npz file, and there is no file {path}; {HOW}.")
     if not zipfile.is_zipfile(path):
-        raise BadInput(f"{path} is truncated, or is no .npz file; {HOW}.")
+        with path.open("rb") as file:
+            form = format_of(file.read(2**10))
+        raise BadInput(f"{path} is {form or 'truncated, or is no .npz file'}; {HOW}.")
     try:
         with np.load(path, allow_pickle=False) as archive:
-            keys = [key for key in archive if key.startswith(("x", "y", "X", "Y", "arr", "domain_"))]
-            for key in keys:
+            keys: dict[str, str] = {}
+            for key in sorted(archive, key=lambda key: key != _usual_key(key)):
+                if usual := _usual_key(key):
+                    keys.setdefault(usual, key)
+            for key in keys.values():
                 _check_size(archive.zip, key, f"{key} in {path}")
-            return {key: np.asarray(archive[key]) for key in keys}
+            if keys and (unread := [key for key in archive if key not in keys.values()]):
+                notice(f"{path} also holds {some_of(unread)}, which is not used.")
+            return {usual: np.asarray(archive[key]) for usual, key in keys.items()}
     except BadInput:
         raise
     except MemoryError:

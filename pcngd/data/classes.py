@@ -1,5 +1,8 @@
 """Choosing, merging and ordering classes."""
 
+import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 
@@ -14,12 +17,12 @@ MOST_LISTED = 30
 STRAYS = ((2, 5), (10, 50))
 
 
-def chosen_classes(source: Source, wanted: str | None) -> dict[str, list[int]]:
-    """Each class's name and its members among the source's classes, class 0 first."""
+def chosen_classes(source: Source, wanted: str | None, by_size: bool = True) -> dict[str, list[int]]:
+    """Each class's name and its members among the source's classes, class 0 first: the largest, if `by_size`."""
     counts = np.bincount(source.train.labels, minlength=len(source.names))
     if wanted is None or _means_superclasses(wanted, source):
         found = source.superclasses if wanted else {name: [number] for number, name in enumerate(source.names)}
-        classes = dict(sorted(found.items(), key=lambda entry: -counts[entry[1]].sum()))
+        classes = dict(sorted(found.items(), key=lambda entry: -counts[entry[1]].sum())) if by_size else found
     else:
         classes = _listed(wanted, source.names)
     if len(classes) < 2:
@@ -31,6 +34,34 @@ def chosen_classes(source: Source, wanted: str | None) -> dict[str, list[int]]:
             fix = f", or leave it out with {classes_option(others, source.names)}" if len(others) > 1 else ""
             raise BadInput(f"class {name!r} has no training example; add some{fix}.")
     return classes
+
+
+def common_spellings(folders: Sequence[Sequence[str]]) -> dict[str, str]:
+    """For each label, its commonest spelling over all `folders`. If one has both `a` and `A`, they differ."""
+    counts = Counter(label for labels in folders for label in labels)
+    alike = defaultdict(list)
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        alike[re.sub(r"(?<=\w)[ _-]+(?=\w)", " ", unicodedata.normalize("NFKC", label).casefold().strip())].append(
+            label
+        )
+    spellings = {label: label for label in counts}
+    distinct = list(map(set, folders))
+    for usual, *others in alike.values():
+        if others and all(len(labels & {usual, *others}) <= 1 for labels in distinct):
+            notice(f"the class {some_of(others)} is read as {usual!r}.")
+            spellings |= dict.fromkeys(others, usual)
+    return spellings
+
+
+def chosen_labels(names: list[str], wanted: str | None) -> tuple[list[str], np.ndarray]:
+    """The classes that --classes makes of `names`, and the new number of each of those; -1 if it is left out."""
+    if wanted is None or wanted.strip().lower() == "superclasses":
+        return names, np.arange(len(names))
+    classes = _listed(wanted, names)
+    numbers = np.full(len(names), -1)
+    for number, members in enumerate(classes.values()):
+        numbers[members] = number
+    return list(classes), numbers
 
 
 def classes_option(groups: Sequence[Sequence[str]], names: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """Data split over domains: which are on each side, and the three splits that follow."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
@@ -9,8 +8,10 @@ import numpy as np
 
 from pcngd.data import WHERE_DOMAINS_ARE
 from pcngd.data.classes import number_of
+from pcngd.data.copies import Equals
 from pcngd.data.options import DataOptions
 from pcngd.data.source import UNKNOWN, Examples, Source, read_source
+from pcngd.data.splits import generator_for
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
 
@@ -23,6 +24,8 @@ def read_domains(options: DataOptions) -> tuple[list[str], dict[str, Examples]]:
     if not has_domains(source, options):
         raise BadInput(f"{options.Dataset} has no domains here; {WHERE_DOMAINS_ARE}.")
     everything = _joined([part for part in (source.train, source.valid, source.test) if part is not None])
+    if source.fit:
+        everything = replace(everything, inputs=source.fit(everything.rows)[0])
     return source.names, {name: _of_domain(everything, number) for number, name in enumerate(source.group_names)}
 
 
@@ -56,20 +59,25 @@ def split_by_domain(source: Source, options: DataOptions) -> Source:
         raise BadInput("data with domains are validated on a part of each training domain; leave out --valid-from.")
     names = source.group_names
     train, test = ([names.index(name) for name in side] for side in _sides_of_a_run(source, options))
-    parts = {number: _own_examples(number, source.train, source.test) for number in train}
-    if source.valid is None:
-        held = {number: _held_out(part, names[number]) for number, part in parts.items()}
-        valid = _joined([parts[number].pick(np.flatnonzero(mask)) for number, mask in held.items()])
-        parts = {number: parts[number].pick(np.flatnonzero(~mask)) for number, mask in held.items()}
-    else:
-        valid = source.valid.pick(np.flatnonzero(np.isin(groups_of(source.valid), [*train, UNKNOWN])))
+    trained = _joined([_own_examples(number, source.train, source.test) for number in train])
+    cautions = source.cautions
+    valid = source.valid and source.valid.pick(np.flatnonzero(np.isin(groups_of(source.valid), [*train, UNKNOWN])))
+    if valid is None or not len(valid.rows):
+        equals = Equals(trained)
+        cautions = cautions + equals.cautions(source.names, "examples of the training domains")
+        is_held = np.zeros(len(trained.rows), bool)
+        for number in train:
+            places = np.flatnonzero(equals.is_original & (groups_of(trained) == number))
+            is_held[places] = _held_out(trained.labels[places], names[number])
+        valid = trained.pick(np.flatnonzero(is_held[equals.original]))
+        trained = trained.pick(np.flatnonzero(~is_held[equals.original]))
     tested = _joined([_own_examples(number, source.test, source.train) for number in test])
-    splits = [_joined(list(parts.values())), tested, valid]
+    splits = [trained, tested, valid]
     used = np.unique(np.concatenate([split.labels for split in splits]))  # a class may be in unused domains only
     trained, tested, valid = (replace(split, labels=np.searchsorted(used, split.labels)) for split in splits)
     classes = [source.names[number] for number in used]
     domains = {"train": train, "valid": train, "test": test}
-    return replace(source, names=classes, train=trained, valid=valid, test=tested, domains=domains)
+    return replace(source, names=classes, train=trained, valid=valid, test=tested, domains=domains, cautions=cautions)
 
 
 def check_domains(source: Source, splits: dict[str, Examples], classes: list[str]) -> None:
@@ -119,7 +127,7 @@ def _sides_of_a_run(source: Source, options: DataOptions) -> tuple[list[str], li
             "domain; keep it on one side. valid/domain_accuracy scores held-out examples of each training domain."
         )
     if both:
-        notice(f"both x_train and x_test have examples of {some_of(both)}: the test there is not on a new domain.")
+        notice(f"the train and test splits both have examples of {some_of(both)}, so that is no new domain.")
     return train, test
 
 
@@ -129,12 +137,12 @@ def _own_examples(number: int, *splits: Examples | None) -> Examples:
     return next((part for part in parts if len(part.rows)), parts[0])
 
 
-def _held_out(examples: Examples, name: str) -> np.ndarray:
-    """Evenly over the classes, but never a class's only example. It depends on the domain alone."""
-    shuffled = np.random.default_rng(zlib.crc32(name.encode(errors="replace"))).permutation(len(examples.rows))
+def _held_out(labels: np.ndarray, name: str) -> np.ndarray:
+    """Evenly over a domain's classes, but never a class's only example."""
+    shuffled = generator_for(name).permutation(len(labels))
     held = np.zeros(len(shuffled), bool)
-    held[shuffled[np.argsort(examples.labels[shuffled], kind="stable")][::HELD_OUT_PART]] = True
-    return held & (np.bincount(examples.labels)[examples.labels] > 1)
+    held[shuffled[np.argsort(labels[shuffled], kind="stable")][::HELD_OUT_PART]] = True
+    return held & (np.bincount(labels)[labels] > 1)
 
 
 def _of_domain(examples: Examples, number: int) -> Examples:
@@ -142,6 +150,4 @@ def _of_domain(examples: Examples, number: int) -> Examples:
 
 
 def _joined(parts: list[Examples]) -> Examples:
-    """Of parts of one array."""
-    rows, labels, groups = (np.concatenate([getattr(p, key) for p in parts]) for key in ("rows", "labels", "groups"))
-    return replace(parts[0], rows=rows, labels=labels, groups=groups)
+    return parts[0].followed_by(*parts[1:])

@@ -14,7 +14,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from pcngd.data.images.cache import cache_folder
-from pcngd.data.source import Examples
+from pcngd.data.source import Examples, blocks
 from pcngd.errors import BadInput, notice, say
 from pcngd.store.files import write_atomically
 
@@ -25,7 +25,7 @@ KEY_BYTES = 16
 def features_of(examples: Examples, network: str, compute: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """`compute` takes rows of the inputs. `network` is a name that changes with all else that features depend on."""
     folder = cache_folder().with_name("features") / network
-    keys = [_key(examples.inputs[row]) for row in examples.rows]
+    keys = [_key(image) for block in blocks(examples) for image in block]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):

@@ -10,8 +10,9 @@ import numpy as np
 
 from pcngd.config.checks import is_pretrained
 from pcngd.data import arrays, table, white_of
-from pcngd.data.images.decoding import decode_all
-from pcngd.data.images.listing import files_below, is_image
+from pcngd.data.images.decoding import Decoded, decode_all, is_image
+from pcngd.data.images.folders import files_below
+from pcngd.data.images.pictures import TO_16_BITS, stretched
 from pcngd.data.options import DataOptions
 from pcngd.data.source import Inputs
 from pcngd.data.wording import some_of
@@ -74,9 +75,15 @@ def _images(place: Path, config: dict[str, Any], at_once: int) -> Iterator[Block
         notice(f"skipped, as no image: {some_of([str(path) for path in files if not is_image(path)])}.")
     decoded = zip(paths, decode_all(paths, shape), strict=True)
     while chunk := list(islice(decoded, at_once)):
-        images = []
-        for _, pixels in chunk:
-            if isinstance(pixels, BadInput):
-                raise pixels
-            images.append(pixels)
-        yield [(path, None) for path, _ in chunk], np.stack(images) * (white_of(config["Dataset"]) / 255)
+        yield [(path, None) for path, _ in chunk], np.stack([_as_trained(image, config) for _, image in chunk])
+
+
+def _as_trained(image: Decoded | BadInput, config: dict[str, Any]) -> np.ndarray:
+    if isinstance(image, BadInput):
+        raise image
+    limits = config["preprocessing"].get("range")
+    if limits is None:
+        return image.pixels * (white_of(config["Dataset"]) / 255)
+    if image.deep is None:
+        return image.pixels * TO_16_BITS
+    return np.broadcast_to(stretched(image.deep, limits), image.pixels.shape)

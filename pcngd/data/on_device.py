@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcngd.data.prepare import blocks
-from pcngd.data.source import Examples
+from pcngd.data.source import Examples, blocks
 from pcngd.errors import notice
 from pcngd.gradients.microbatches import even_chunks, share_of
 from pcngd.machine import Machine

@@ -2,22 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from pcngd.data import white_of
 from pcngd.data.classes import chosen_classes
+from pcngd.data.copies import copies_of_training
 from pcngd.data.domains import check_domains, has_domains, split_by_domain
 from pcngd.data.imbalance import kept_counts
 from pcngd.data.options import DataOptions
-from pcngd.data.source import Examples, Source, read_source
+from pcngd.data.source import Examples, Source, blocks, read_source
 from pcngd.data.splits import held_out, with_all_splits
 from pcngd.data.wording import some_of
 from pcngd.errors import notice
-
-NUMBERS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -33,24 +32,59 @@ class Data:
     group_names: list[str] = field(default_factory=list)
     domains: dict[str, list[int]] = field(default_factory=dict)  # each split's, as listed; empty without domains
     holders: np.ndarray | None = None  # where the groups are clients with files of their own: the process of each
+    cautions: list[str] = field(default_factory=list)  # sentences for the reader of the report
+    # For `valid` and `test`, each class's number of copies of training examples. Empty if none were looked for.
+    copies: dict[str, list[int]] = field(default_factory=dict)
 
 
 def prepare(options: DataOptions, standardise: bool = True) -> Data:
     """`standardise` is off for a network that brings its own input statistics."""
     source = read_source(options)
-    source = (
-        split_by_domain(source, options)
-        if has_domains(source, options)
-        else with_all_splits(source, options.valid_from)
+    if has_domains(source, options):
+        source = split_by_domain(source, options)
+    else:
+        source = with_all_splits(source, options.valid_from)
+    classes = chosen_classes(source, options.classes, by_size=options.reader.is_published or not options.private)
+    names = list(classes)
+    splits = _splits_of(source, classes, options)
+    preprocessing: dict[str, Any] = {}
+    if source.fit:
+        encoded, preprocessing = source.fit(np.sort(splits["train"].rows))
+        splits = {name: replace(examples, inputs=encoded) for name, examples in splits.items()}
+    train = splits["train"]
+    holders = source.holders
+    if standardise and train.inputs.dtype.kind != "f":
+        if source.statistics:
+            preprocessing |= source.statistics
+        elif options.private:
+            preprocessing |= _fixed_statistics(train, options)
+        else:
+            preprocessing |= holders.statistics(train) if holders else _statistics(train)
+    return Data(
+        names=names,
+        counts=np.bincount(train.labels).tolist(),
+        shape=train.inputs.shape[1:],
+        splits=splits,
+        preprocessing=preprocessing,
+        fingerprint=holders.fingerprint(names, splits) if holders else _fingerprint(names, splits),
+        group_names=source.group_names,
+        domains=source.domains,
+        holders=holders.ranks if holders else None,
+        cautions=source.cautions,
+        copies=copies_of_training(splits, names),
     )
-    classes = chosen_classes(source, options.classes)
+
+
+def _splits_of(source: Source, classes: dict[str, list[int]], options: DataOptions) -> dict[str, Examples]:
+    """With the chosen classes alone, and the training split cut."""
     members = list(classes.values())
     splits = {"train": _training_examples(source, members, options)}
     for name, examples in (("valid", source.valid), ("test", source.test)):
         assert examples is not None
         places = examples.by_class(len(source.names))
-        splits[name] = _relabelled(examples, [np.concatenate([places[m] for m in merged]) for merged in members])
-        absent = [label for label, merged in classes.items() if not any(len(places[m]) for m in merged)]
+        chosen = [np.concatenate([places[member] for member in merged]) for merged in members]
+        splits[name] = _relabelled(examples, chosen)
+        absent = [label for label, found in zip(classes, chosen, strict=True) if not len(found)]
         if absent and (name == "test" or options.valid_from == "test"):
             listed = some_of(absent)
             notice(f"the {name} split has no example of {listed}: such a recall is null, and not in the macro recall.")
@@ -58,18 +92,7 @@ def prepare(options: DataOptions, standardise: bool = True) -> Data:
         splits["train"], splits["valid"] = held_out(splits["train"], list(classes), options.data_seed)
     if source.domains:
         check_domains(source, splits, list(classes))
-    preprocessing: dict[str, Any] = {}
-    if source.fit:
-        encoded, preprocessing = source.fit(np.sort(splits["train"].rows))
-        splits = {name: replace(examples, inputs=encoded) for name, examples in splits.items()}
-    train = splits["train"]
-    if standardise and train.inputs.dtype.kind != "f":
-        preprocessing = source.statistics or (source.holders.statistics if source.holders else _statistics)(train)
-    names, counts = list(classes), np.bincount(train.labels).tolist()
-    fingerprint = (source.holders.fingerprint if source.holders else _fingerprint)(names, splits)
-    shape = train.inputs.shape[1:]
-    ranks = source.holders.ranks if source.holders else None
-    return Data(names, counts, shape, splits, preprocessing, fingerprint, source.group_names, source.domains, ranks)
+    return splits
 
 
 def _training_examples(source: Source, members: list[list[int]], options: DataOptions) -> Examples:
@@ -91,18 +114,23 @@ def _relabelled(examples: Examples, places: list[np.ndarray]) -> Examples:
     return replace(examples.pick(np.concatenate(places)), labels=labels)
 
 
-def blocks(examples: Examples) -> Iterator[np.ndarray]:
-    """The inputs, a few at a time."""
-    at_once = max(1, NUMBERS_AT_ONCE // int(np.prod(examples.inputs.shape[1:])))
-    for start in range(0, len(examples.rows), at_once):
-        yield examples.inputs[examples.rows[start : start + at_once]]
+def _fixed_statistics(train: Examples, options: DataOptions) -> dict[str, list[float]]:
+    """For a run that reports an ε, since the training set's own would tell of every client."""
+    channels = train.inputs.shape[1]
+    if train.inputs.dtype in (np.uint8, np.uint16) and len(train.inputs.shape) == 4:
+        white = white_of(options.Dataset, train.inputs.dtype.itemsize)
+        return {"mean": [white / 2] * channels, "std": [white / 4] * channels}
+    notice("a run that reports an ε uses these inputs as they are; scale them by public constants, and save floats.")
+    return {"mean": [0.0] * channels, "std": [1.0] * channels}
 
 
 def _statistics(train: Examples) -> dict[str, list[float]]:
     """Of each channel, or each feature of a row."""
     channels = train.inputs.shape[1]
     origin = train.inputs[train.rows[:1]].reshape(channels, -1).mean(1)  # keeps the squares small
-    sums, squares, count = np.zeros(channels), np.zeros(channels), 0
+    sums = np.zeros(channels)
+    squares = np.zeros(channels)
+    count = 0
     for block in blocks(train):
         centred = block.reshape(len(block), channels, -1) - origin[:, None]
         sums += np.einsum("ncp->c", centred)

@@ -1,28 +1,27 @@
 """What a reader returns: a data set as it was published, before any class is chosen or cut."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from math import prod
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from pcngd.data.options import DataOptions
 
-if TYPE_CHECKING:
-    from pcngd.data.clients.holders import Holders
-
 UNKNOWN = -1  # among `Examples.groups`
 ELSEWHERE = 2**62  # among `Examples.rows`: another process holds the input, and taking it is an error
+NUMBERS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Stands for a float array whose rows are computed when asked for, since all at once they can be huge."""
+    """Stands for an array whose rows are computed when asked for, since all at once they can be huge."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     encode: Callable[[np.ndarray], np.ndarray]
-    dtype = np.dtype(np.float32)
+    dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -45,14 +44,27 @@ class Examples:
     labels: np.ndarray  # one class number for each of `rows`
     groups: np.ndarray | None = None  # where the data say so: each row's domain or client, by number
     are_features: bool = False  # a frozen backbone's outputs, in place of its inputs
+    digests: np.ndarray | None = None  # equal for rows with equal inputs. None: copies are not looked for
 
     @classmethod
-    def of(cls, inputs: Inputs, labels: np.ndarray, groups: np.ndarray | None = None) -> "Examples":
-        return cls(inputs, np.arange(len(inputs)), np.asarray(labels, dtype=np.int64), groups)
+    def of(
+        cls, inputs: Inputs, labels: np.ndarray, groups: np.ndarray | None = None, digests: np.ndarray | None = None
+    ) -> "Examples":
+        """All rows of `inputs`."""
+        return cls(inputs, np.arange(len(inputs)), np.asarray(labels, dtype=np.int64), groups, digests=digests)
 
     def pick(self, places: np.ndarray) -> "Examples":
-        groups = None if self.groups is None else self.groups[places]
-        return replace(self, rows=self.rows[places], labels=self.labels[places], groups=groups)
+        return replace(self, **{name: values[places] for name, values in self._for_each_row().items()})
+
+    def followed_by(self, *others: "Examples") -> "Examples":
+        """The others are rows of the same array."""
+        names = self._for_each_row()
+        return replace(self, **{name: np.concatenate([vars(part)[name] for part in (self, *others)]) for name in names})
+
+    def _for_each_row(self) -> dict[str, Any]:
+        return {
+            name: vars(self)[name] for name in ("rows", "labels", "groups", "digests") if vars(self)[name] is not None
+        }
 
     def here(self) -> np.ndarray:
         """The places of those whose inputs this process holds."""
@@ -60,8 +72,31 @@ class Examples:
 
     def by_class(self, classes: int) -> list[np.ndarray]:
         """The places of each class's examples."""
-        ends = np.bincount(self.labels, minlength=classes).cumsum()
-        return np.split(np.argsort(self.labels, kind="stable"), ends[:-1])
+        return places_by_number(self.labels, classes)
+
+
+def places_by_number(numbers: np.ndarray, count: int) -> list[np.ndarray]:
+    """For each number below `count`, the places where it stands."""
+    ends = np.bincount(numbers, minlength=count).cumsum()
+    return np.split(np.argsort(numbers, kind="stable"), ends[:-1])
+
+
+def blocks(examples: Examples) -> Iterator[np.ndarray]:
+    """The inputs, a few at a time."""
+    at_once = max(1, NUMBERS_AT_ONCE // prod(examples.inputs.shape[1:]))
+    for start in range(0, len(examples.rows), at_once):
+        yield examples.inputs[examples.rows[start : start + at_once]]
+
+
+class Processes(Protocol):
+    """Those that hold the clients' files, and work out together what needs all examples."""
+
+    @property
+    def ranks(self) -> np.ndarray: ...
+
+    def statistics(self, train: Examples) -> dict[str, list[float]]: ...
+
+    def fingerprint(self, names: list[str], splits: Mapping[str, Examples]) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -73,18 +108,19 @@ class Source:
     test: Examples | None  # None: see `splits.with_all_splits`
     valid: Examples | None = None  # None: half of `test` serves
     superclasses: dict[str, list[int]] = field(default_factory=dict)
-    fit: Fit | None = None  # for tables, which have no inputs until the training examples are known
+    fit: Fit | None = None  # for tables and 16-bit images, whose inputs depend on the training examples
     group_names: list[str] = field(default_factory=list)  # of the numbers in `Examples.groups`
     domains: dict[str, list[int]] = field(default_factory=dict)  # once split by domain: each split's, as listed
     statistics: dict[str, list[float]] | None = None  # a mean and a std to use in place of the training set's
-    holders: "Holders | None" = None  # where the groups are clients with files of their own
+    holders: Processes | None = None  # where the groups are clients with files of their own
+    cautions: list[str] = field(default_factory=list)  # sentences for the reader of the report
 
     @classmethod
-    def of_parts(cls, names: list[str], examples: Examples, sizes: dict[str, int], fit: Fit | None = None) -> "Source":
+    def of_parts(cls, names: list[str], examples: Examples, sizes: dict[str, int], **more: Any) -> "Source":
         """`examples` holds the splits one after the other, as many of each as `sizes` says."""
         places = np.split(np.arange(len(examples.rows)), np.cumsum(list(sizes.values()))[:-1])
         parts = dict(zip(sizes, map(examples.pick, places), strict=True))
-        return cls(names, parts["train"], parts.get("test"), parts.get("valid"), fit=fit)
+        return cls(names, parts["train"], parts.get("test"), parts.get("valid"), **more)
 
 
 def read_source(options: DataOptions) -> Source:

@@ -8,9 +8,9 @@ from PIL import Image, ImageOps
 from tqdm import trange
 
 from pcngd.data.arrays import source_from
+from pcngd.data.file_names import SPLIT_NAMES
 from pcngd.data.options import DataOptions
 from pcngd.data.source import Source
-from pcngd.data.splits import SPLIT_NAMES
 from pcngd.errors import BadInput
 
 HOW = 'return {"train": …, "test": …}, each a torch Dataset of (image or tensor, label)'

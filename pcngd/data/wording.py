@@ -1,13 +1,13 @@
 """Lists in messages about data. Users' text is quoted, so that control characters never reach a terminal."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 
-def some_of(names: Sequence[str], most: int = 5) -> str:
-    return _shortened(list(map(repr, names[:most])), len(names))
+def some_of(names: Sequence[str], most: int = 5, show: Callable[[str], str] = repr) -> str:
+    return _shortened(list(map(show, names[:most])), len(names))
 
 
 def class_sizes(names: Sequence[str], labels: np.ndarray, most: int = 12) -> str:

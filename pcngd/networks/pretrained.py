@@ -16,7 +16,7 @@ from pcngd.data import white_of
 from pcngd.data.on_device import Decoder
 from pcngd.data.options import DataOptions
 from pcngd.data.prepare import Data, prepare
-from pcngd.data.source import Examples
+from pcngd.data.source import Encoded, Examples
 from pcngd.errors import BadInput, notice
 from pcngd.machine import Machine
 from pcngd.store import files
@@ -47,7 +47,8 @@ def _timm() -> ModuleType:
 
 
 def card_of(architecture: str) -> Card:
-    timm, wanted = _timm(), architecture.partition(":")[2].strip().lower()
+    timm = _timm()
+    wanted = architecture.partition(":")[2].strip().lower()
     known = {name.lower(): name for name in (*timm.list_models(), *timm.list_pretrained())}
     found = timm.models.get_pretrained_cfg(known[wanted]) if wanted in known else None
     if found is None or not found.has_weights:
@@ -131,29 +132,35 @@ def prepare_for_backbone(options: DataOptions, architecture: str) -> Data:
     statistics = _input_statistics(data.splits["train"], card, options.Dataset)
     if not options.image_size and not card.side_is_fixed and max(data.shape[1:]) < card.side:
         notice(f"{architecture} was trained on larger images; --image-size {card.side} scales these up to it.")
+    preprocessing = data.preprocessing | statistics
     splits = {name: _in_colour(examples, card) for name, examples in data.splits.items()}
-    return replace(data, shape=splits["train"].inputs.shape[1:], splits=splits, preprocessing=statistics)
+    return replace(data, shape=splits["train"].inputs.shape[1:], splits=splits, preprocessing=preprocessing)
 
 
 def _input_statistics(examples: Examples, card: Card, dataset: str) -> dict[str, list[float]]:
     """Refuses inputs that the backbone cannot take."""
-    pixels, white, architecture = examples.inputs, white_of(dataset), f"timm:{card.name}"
+    pixels = examples.inputs
+    architecture = f"timm:{card.name}"
     if len(pixels.shape) != 4 or pixels.shape[1] not in (1, card.channels):
         raise BadInput(
             f"{architecture} takes images, grey or with {card.channels} channels, and these inputs have "
             f"shape {pixels.shape[1:]}; use Linear or MultiPerceptron."
         )
-    assert isinstance(pixels, np.ndarray)
     if pixels.dtype.kind == "f":
         notice(f"float inputs are used as they are; {architecture} expects mean {card.mean}, std {card.std}.")
         return {}
-    if pixels.dtype != np.uint8 and not (pixels.min() >= 0 and 1 < pixels.max() <= white):
+    white = white_of(dataset)
+    if isinstance(pixels, Encoded):  # image files of more than 8 bits
+        white = white_of(dataset, pixels.dtype.itemsize)
+    elif pixels.dtype != np.uint8 and not (pixels.min() >= 0 and 1 < pixels.max() <= white):
         raise BadInput(f"{architecture} takes pixels from 0 to {white}; scale the inputs to that range.")
     return {"mean": [white * mean for mean in card.mean], "std": [white * std for std in card.std]}
 
 
 def _in_colour(examples: Examples, card: Card) -> Examples:
     """A grey image's one channel serves as all three."""
+    if examples.inputs.shape[1] == card.channels:
+        return examples
     pixels = np.asarray(examples.inputs)
     return replace(examples, inputs=np.broadcast_to(pixels, (len(pixels), card.channels, *pixels.shape[2:])))
 
@@ -162,7 +169,8 @@ def with_features(data: Data, backbone: Any, machine: Machine) -> Data:
     """Runs a frozen backbone once, in place of at every step and every measurement."""
     splits = {}
     for name, examples in data.splits.items():
-        here, rows = examples.here(), examples.rows.copy()
+        here = examples.here()
+        rows = examples.rows.copy()
         rows[here] = np.arange(len(here))
         features = _features(examples.pick(here), backbone, data.preprocessing, machine)
         splits[name] = replace(examples, inputs=features, rows=rows, are_features=True)

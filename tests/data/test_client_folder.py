@@ -153,7 +153,7 @@ def test_a_changed_example_of_any_client_is_noticed(tmp_path):
         ("arrays", "ann.csv", "a,y\n1,cat\n", "would be the client 'ann'", None),
         ("arrays", "dan.csv", "a,y\n1,cat\n", "'dan' holds a table", None),
         ("tables", "dan.csv", "age,name,y\n1,n,cat\n", "has 'town'", None),
-        ("tables", "dan.csv", "y,name,age,town\ncat,n,1,t\n", "with --label", {"label": "y"}),
+        ("tables", "dan.csv", "y,name,age,town,label\ncat,n,1,t,1\n", "with --label", None),
         ("tables", "dan.csv", "age,town,name,y\n1,7,n,cat\n", "--text-columns town", {"text_columns": "town"}),
         ("tables", "dan.csv", "age,town,name,y\n1,t,n,CAT\n", "the client 'dan': the labels 'CAT' and 'cat'", None),
     ],

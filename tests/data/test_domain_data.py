@@ -161,7 +161,7 @@ def rows_in(data, *splits):
 def test_arrays_keep_their_own_split_unless_domains_are_named(tmp_path, capsys):
     data = prepare(data_options(arrays(tmp_path)))
     assert (rows_in(data, "train", "valid"), rows_in(data, "test")) == ([*range(36)], [*range(100, 108)])
-    assert "both x_train and x_test have examples of '20'" in capsys.readouterr().err
+    assert "the train and test splits both have examples of '20'" in capsys.readouterr().err
     data = prepare(data_options(arrays(tmp_path) | {"train_domains": "10", "test_domains": "20,0"}))
     assert (rows_in(data, "train", "valid"), rows_in(data, "test")) == (
         [*range(12, 24)],

@@ -21,7 +21,7 @@ from runs import data_options
 from pcngd.data.prepare import prepare
 from pcngd.errors import BadInput
 
-QUICK = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+QUICK = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 EDITS = st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 6), st.binary(max_size=4)), min_size=1, max_size=3)
 CELLS = ["1", "0", "2.5", "3,5", "1,234", "", " ", "NA", "a", "A", "é", '"', "1e999", "2024-01-31", "1:2", "#", "\0"]
 

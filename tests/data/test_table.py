@@ -74,7 +74,7 @@ def test_an_ordinary_file_gives_the_data_of_its_clean_twin(tmp_path, twin):
 REFUSED = {
     "word among numbers": (changed(8, "amount", "about 3"), r"line 10, column 'amount': 'about 3'.*--text-columns"),
     "underscore": (changed(8, "size", "1_0"), r"line 10, column 'size': '1_0'"),
-    "infinity": (changed(8, "amount", "inf"), r"line 10, column 'amount': 'inf'"),
+    "too large": (changed(8, "amount", "1e31"), r"line 10, column 'amount': '1e31' is beyond"),
     "two decimal marks": (changed(8, "amount", '"1,5"'), r"line 10, column 'amount'.*decimal point"),
     "day or month": (changed(8, "day", "01/02/2024"), r"line 10, column 'day'.*--dates"),
     "no such day": (changed(8, "day", "31/02/2024"), r"line 10, column 'day'.*is no date"),
@@ -91,10 +91,13 @@ REFUSED = {
     "open quote": (changed(8, "label", '"ok'), r"line 10: a quotation mark"),
     "no header": (text(header=None), r"line 1:.*--header-line 0"),
     "stray quotes": (text().replace("Rome", '"Rome', 2), r"line 4: a quotation mark"),
-    "measurement as label": (text([row[::-1] for row in ROWS], HEADER[::-1]), r"column 'amount'.*--label"),
+    "measurement as label": (
+        text([row[::-1] for row in ROWS], ["a", "b", "c", "d", "y"]),
+        r"'y' holds measurements.*--label a ",
+    ),
     "header alone": (text([]), "no rows"),
     "empty": ("\n", "is empty"),
-    "old spreadsheet": (b"\xd0\xcf\x11\xe0rest", "save the table as .xlsx"),
+    "old spreadsheet": (b"\xd0\xcf\x11\xe0rest", r"is an old Excel workbook.*save it as .xlsx"),
     "too wide": (text([["1"] * 100_001], [f"c{n}" for n in range(100_001)]), "100,001 columns.*limit is 100,000"),
     "too many classes": (text([["1", f"c{n}"] for n in range(50_001)], ["x", "y"]), "limit is 50,000"),
 }
@@ -135,8 +138,9 @@ def test_numeric_labels_go_by_value_but_codes_keep_their_zeros(tmp_path):
 
 def test_inputs_are_scikit_learns_fitted_on_the_rows_that_a_cut_keeps(tmp_path):
     random = np.random.default_rng(0)
-    numbers = np.where(random.random((400, 1)) < 0.1, np.nan, random.normal(5, 3, (400, 1)))
+    numbers = random.normal(5, 3, (400, 1))
     words = random.choice(["a", "b", "c"], (400, 1))
+    numbers[[2, 4, 6], 0], words[[2, 4, 6], 0] = np.nan, ["a", "b", "c"]  # more gaps would be copies
     rows = [
         [str(x[0]).replace("nan", ""), w[0], str(n % 2)] for n, (x, w) in enumerate(zip(numbers, words, strict=True))
     ]
@@ -161,7 +165,7 @@ def test_a_test_file_goes_by_names_and_changes_nothing_in_training(tmp_path):
         return read(tmp_path, {"train.csv": text(), "TEST.tsv": content})
 
     first = with_test(text(ROWS[:8]))
-    other = with_test(text([["ok", "1e9", "2030-01-01", "Oslo", ""]] * 2, HEADER[::-1], "\t"))
+    other = with_test(text([["ok", size, "2030-01-01", "Oslo", ""] for size in ("1e9", "2e9")], HEADER[::-1], "\t"))
     assert first.preprocessing == other.preprocessing
     assert np.array_equal(inputs(first.splits["train"]), inputs(other.splits["train"]))
     assert [other.names[label] for label in other.splits["test"].labels] == ["ok"]
@@ -188,15 +192,6 @@ def test_what_only_later_rows_show_is_found(tmp_path, monkeypatch):
     assert read(tmp_path, content).fingerprint == whole.fingerprint
 
 
-@pytest.mark.parametrize("identifier", [str, "T-{:05}".format, lambda n: f"{1000 + n}-{chr(65 + n % 26) * 3}"])
-def test_an_identifier_gets_a_notice_until_it_is_dropped(tmp_path, capsys, identifier):
-    content = text([[identifier(n), *row] for n, row in enumerate(ROWS)], ["ref", *HEADER])
-    read(tmp_path, content)
-    assert "'ref' looks like an identifier" in capsys.readouterr().err
-    assert read(tmp_path, content, drop_columns="ref").fingerprint == read(tmp_path, text()).fingerprint
-    assert "identifier" not in capsys.readouterr().err
-
-
 def test_it_prints_what_it_read(tmp_path, capsys):
     read(tmp_path, ("Title\n" + TWINS["decimal commas"]).encode("cp1252"))
     printed = capsys.readouterr().out
@@ -219,19 +214,6 @@ def test_repeated_names_are_numbered(tmp_path, capsys):
     data = read(tmp_path, text().replace("size", "amount"), drop_columns="amount.1")
     assert "the later ones are called 'amount.1'" in capsys.readouterr().err
     assert data.fingerprint == read(tmp_path, text(), drop_columns="size").fingerprint
-
-
-@pytest.mark.parametrize(
-    ("header", "doubt"),
-    [("x,a,b,c", "it has the same values as 'b', 'a'"), ("x,Class,b,c", "--label Class"), ("x,a,b,target", None)],
-)
-def test_a_last_column_that_may_not_be_the_label_gets_a_warning(tmp_path, capsys, header, doubt):
-    content = text([[f"{n}.5", *(str(n >> bit & 1) for bit in range(3))] for n in range(16)], header.split(","))
-    read(tmp_path, content)
-    said = capsys.readouterr().err
-    assert doubt in said if doubt else not said
-    read(tmp_path, content, label="4")
-    assert not capsys.readouterr().err
 
 
 def test_a_table_gets_a_perceptron_unless_a_network_is_named(tmp_path):

@@ -40,7 +40,6 @@ PASTED = {
     "further options": (changed(8, "size", "7+"), "--text-columns day --drop-columns city", [TWO, TWO]),
     "awkward name": (changed(8, "size", "7+").replace("size", '"size, $(m)"').replace("day", "4"), "", [TWO, TWO]),
     "name with a space": (changed(8, "size", "7+").replace("size", "-the size"), "", [TWO, TWO]),
-    "infinity": (changed(8, "amount", "inf"), "", [TWO, TWO]),
     "two decimal marks": (changed(8, "amount", '"1,5"'), "", [TWO, TWO]),
     "two units": (rewritten("amount", "{} kg".format).replace("kg", "lb", 1), "", [TWO, TWO]),
     "no date": (changed(8, "day", "soon"), "", [TWO, TWO]),
@@ -80,11 +79,10 @@ def test_the_advised_header_line_is_the_header(tmp_path, header, line):
     assert run(place, f"--header-line {line}").counts == [18, 6]
 
 
-MEASUREMENT_LAST = text([row[::-1] for row in ROWS], HEADER[::-1])
+MEASUREMENT_LAST = text([row[::-1] for row in ROWS], [*HEADER[:0:-1], "target"])
 # The message names an option, and the user knows its value.
 COMPLETED = {
     "measurement as label": (MEASUREMENT_LAST, "", "--label", "--label label"),
-    "last column with gaps": (text([[*row, ""] for row in ROWS], [*HEADER, "note"]), "", "--label", "--label label"),
     "dropped label": (text(), "--drop-columns label", "--label", "--drop-columns label --label city"),
     "label as clients": (
         text(),
@@ -110,12 +108,6 @@ def test_dropping_columns_brings_a_table_under_the_limit(tmp_path, monkeypatch):
     place = saved(tmp_path, text())
     assert "--drop-columns" in refusal(place)
     assert run(place, "--drop-columns city").shape == (3,)
-
-
-def test_the_advice_on_an_identifier_keeps_what_was_dropped(tmp_path, capsys):
-    place = saved(tmp_path, text([[str(n), *row] for n, row in enumerate(ROWS)], ["id", *HEADER]))
-    run(place, "--drop-columns city")
-    assert run(place, OPTIONS.findall(capsys.readouterr().err)[0]).shape == (3,)
 
 
 def test_a_stray_label_gets_a_warning_whose_options_drop_or_merge_it(tmp_path, capsys):

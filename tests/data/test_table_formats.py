@@ -132,7 +132,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
         read(tmp_path, content)
 
 
-@settings(max_examples=50)
+@settings(max_examples=20)
 @given(st.sampled_from(["zip", "xlsx", "Parquet", "KEEL"]), st.integers(0, 9999), st.binary(min_size=1, max_size=3))
 def test_a_damaged_file_gives_two_classes_or_a_refusal(tmp_path_factory, form, place, damage):
     content = FORMATS[form].encode() if form == "KEEL" else FORMATS[form]

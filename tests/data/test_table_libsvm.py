@@ -8,7 +8,7 @@ from pcngd.errors import BadInput
 LINES = ["+1 1:2 3:-4", "-1 ", "-1 qid:7 2:0.5 # a comment", "", "1 3:1"]
 
 
-def read(folder, train, test="-1 1:1 4:9\n-1 1:1 4:9\n", encoding="utf-8"):
+def read(folder, train, test="-1 1:1 4:9\n-1 1:1 4:8\n", encoding="utf-8"):
     (folder / "train.txt").write_text("\r\n".join(train), encoding=encoding)
     (folder / "test.txt").write_text(test)
     return prepare(data_options({"Dataset": "Table", "DataFolder": folder}))

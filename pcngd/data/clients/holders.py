@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pcngd.data.prepare import blocks
-from pcngd.data.source import Examples
+from pcngd.data.source import Examples, blocks, places_by_number
 from pcngd.machine import Machine
 
 T = TypeVar("T")
@@ -31,7 +30,8 @@ class Moments:
         return cls(count, mean, np.nansum(np.square(values - mean), 0))
 
     def __add__(self, other: "Moments") -> "Moments":
-        count, gap = self.count + other.count, other.mean - self.mean
+        count = self.count + other.count
+        gap = other.mean - self.mean
         share = other.count / np.maximum(count, 1)
         return Moments(count, self.mean + gap * share, self.squares + other.squares + gap**2 * share * self.count)
 
@@ -83,5 +83,4 @@ class Holders:
 
     def _by_client(self, examples: Examples) -> list[Examples]:
         assert examples.groups is not None
-        ends = np.bincount(examples.groups, minlength=len(self.ranks)).cumsum()
-        return list(map(examples.pick, np.split(np.argsort(examples.groups, kind="stable"), ends[:-1])))
+        return list(map(examples.pick, places_by_number(examples.groups, len(self.ranks))))

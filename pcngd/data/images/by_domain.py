@@ -1,16 +1,19 @@
 """Images from several domains, `<domain>/<class>/<image>`: a user's own, or PACS (Li, Yang, Song and Hospedales)."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from pcngd.data.images import labelled_images, source_of
-from pcngd.data.images.listing import is_image, name_of, visible
+from pcngd.data.file_names import SPLITS, name_of, split_in, visible
+from pcngd.data.images import numbered, source_of
+from pcngd.data.images.decoding import is_image
+from pcngd.data.images.folders import Folders, holds_only_folders
 from pcngd.data.options import DataOptions
 from pcngd.data.source import Source
 from pcngd.data.wording import some_of
-from pcngd.errors import BadInput
+from pcngd.errors import BadInput, notice
 
 HOW = "DataFolder must hold a folder for each domain, and each of those a folder of images for each class"
 PACS_DOMAINS = ["art_painting", "cartoon", "photo", "sketch"]
@@ -36,16 +39,29 @@ def read_pacs(options: DataOptions) -> Source:
 
 def _read(root: Path, options: DataOptions) -> Source:
     """All domains, whichever the run uses, so that all splits share one cache of decoded images."""
-    results = Path(options.results)
-    entries = [path for path in visible(root) if path.resolve() != results.resolve()]
-    folders = [path for path in entries if path.is_dir() and any(inner.is_dir() for inner in visible(path))]
-    if not folders:
+    folders = Folders(options, HOW)
+    entries = folders.entries(root)
+    domains = [path for path in entries if path.is_dir() and any(inner.is_dir() for inner in visible(path))]
+    if not domains:
         raise BadInput(f"{root} has no folder with folders in it; {HOW}. For <class>/<image>, use ImageFolder.")
-    skipped = [path for path in entries if path not in folders]
-    unlabelled = [name_of(path) for path in skipped if path.is_dir() and any(map(is_image, visible(path)))]
+    folders.skipped += [path for path in entries if path not in domains]
+    unlabelled = [name_of(path) for path in folders.skipped if path.is_dir() and any(map(is_image, visible(path)))]
     if unlabelled:
         raise BadInput(f"in {root}, the images of {some_of(unlabelled)} are in no class's folder; {HOW}.")
-    domains = [labelled_images(folder, results, skipped, HOW) for folder in folders]
-    source = source_of(root, {"train": [pair for pairs in domains for pair in pairs]}, skipped, options)
-    groups = np.repeat(np.arange(len(domains)), list(map(len, domains)))
-    return replace(source, train=replace(source.train, groups=groups), group_names=list(map(name_of, folders)))
+    for domain in domains:
+        if split_in(domain.name) and all(holds_only_folders(path) for path in visible(domain) if path.is_dir()):
+            raise BadInput(
+                f"{domain} looks like a split, not a domain; arrange the images as <domain>/<split>/<class>."
+            )
+    found = [folders.splits(domain) for domain in domains]
+    for remark in folders.remarks():
+        notice(remark)
+    parts = {
+        (split, number): splits[split] for split in SPLITS for number, splits in enumerate(found) if split in splits
+    }
+    sizes = Counter[str]()
+    for (split, _), images in parts.items():
+        sizes[split] += len(images)
+    groups = np.repeat([number for _, number in parts], list(map(len, parts.values())))
+    source = source_of(root, *numbered(list(parts.values())), sizes, options, groups)
+    return replace(source, group_names=list(map(name_of, domains)))

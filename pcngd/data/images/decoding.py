@@ -1,9 +1,10 @@
-"""From an image file to upright 8-bit pixels of a given size."""
+"""From an image file to upright pixels of a given size."""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -14,14 +15,24 @@ from pcngd.errors import BadInput
 # Pillow knows more, but hands some of them, such as EPS, to another program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"}
-THREADS, FILES_AT_ONCE = 4, 64
+THREADS = 4
+FILES_AT_ONCE = 64
 TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
 
 
-def decode_all(paths: Sequence[Path], shape: tuple[int, ...]) -> Iterator[np.ndarray | BadInput]:
-    """Each image as an array of `shape` (channels, height, width), or why it cannot be read."""
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # 8 bits. In a deep image, 65535 (or 1.0 among floats) became white
+    deep: np.ndarray | None  # of a grey image with more than 8 bits: its own values, as floats in one channel
 
-    def attempt(path: Path) -> np.ndarray | BadInput:
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def decode_all(paths: Sequence[Path], shape: tuple[int, ...]) -> Iterator[Decoded | BadInput]:
+    """Each image at the `shape` (channels, height, width), or why it cannot be read."""
+
+    def attempt(path: Path) -> Decoded | BadInput:
         try:
             return _decode(path, *shape)
         except Image.DecompressionBombError:
@@ -39,23 +50,22 @@ def decode_all(paths: Sequence[Path], shape: tuple[int, ...]) -> Iterator[np.nda
             yield from decoded
 
 
-def _decode(path: Path, channels: int, height: int, width: int) -> np.ndarray:
+def _decode(path: Path, channels: int, height: int, width: int) -> Decoded:
     with Image.open(path, formats=FORMATS) as stored:
         if stored.width * stored.height > MOST_PIXELS:
             raise ValueError(TOO_LARGE)
         stored.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes much faster at a fraction of its size
-        image = _in_8_bits(ImageOps.exif_transpose(stored))
+        image = ImageOps.exif_transpose(stored)
+    deep = None
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise ValueError("some of its values are NaN or infinite")
+        # Bilinear, since a bicubic filter overshoots the range.
+        deep = np.asarray(Image.fromarray(values).resize((width, height), Image.Resampling.BILINEAR))[None]
+        white = 1 if image.mode == "F" else 65535
+        image = Image.fromarray(np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L").resize((width, height), Image.Resampling.BICUBIC)
-    return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
-
-
-def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip at 255."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(f"its values are not all from 0 to {white}, so its white is unknown")
-    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    return Decoded(np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1), deep)

@@ -1,24 +1,29 @@
-"""Tells a file's format from its first bytes, and reads those that are no plain text: Excel, Parquet, ARFF, KEEL."""
+"""Tells a file's format from its first bytes, and reads those that are no plain text: Excel, Parquet, JSON, ARFF."""
 
 import io
+import json
 import re
 import warnings
 import zipfile
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
 
 from pcngd.data.limits import check_unpacked
 from pcngd.data.options import DataOptions
+from pcngd.data.signatures import format_of
 from pcngd.data.table.cells import tidy, written
 from pcngd.data.table.packed import ZIP, unpacked
 from pcngd.data.table.sheet import Sheet, at_each_separator, decoded, delimited, head_of, lines_of
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, choose, is_out_of_memory, notice
 
-UNREAD = (b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd", b"\x93NUMPY", b"\x80\x04", b"\x80\x05")  # xls, zstd, npy, pickle
+_JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"(?:[^"\\]|\\.)*"\s*:')
 BYTES_IN_CELL = 8
+JSON_HOW = "write one object on each line, as pandas does with to_json(orient='records', lines=True)"
 _ARFF = re.compile(rb"(?:\s|%[^\r\n]*[\r\n])*+@relation\b", re.IGNORECASE)
 _DECLARATION = re.compile(r"""\s*@(\w+)\s*('(?:\\.|[^'])*'|"[^"]*"|[^\s{]*)\s*(\{?)""")
 
@@ -27,6 +32,8 @@ def sheets_in(path: Path, options: DataOptions, header_line: int | None) -> list
     """The ways to see a table in this file, the likeliest first."""
     try:
         content = unpacked(path)
+        if form := format_of(content):
+            raise BadInput(f"{path} is {form}, and is not read as a table; save it as .xlsx, Parquet or CSV.")
         if content.startswith(ZIP):
             return _excel(path, content, options.sheet, header_line)
         if content.startswith(b"PAR1\x15"):
@@ -36,9 +43,9 @@ def sheets_in(path: Path, options: DataOptions, header_line: int | None) -> list
             raise
         cause = getattr(error, "strerror", None) or repr(str(error)[:200])
         raise BadInput(f"cannot read {path} ({cause}); check the file, or export the table again.") from None
-    if content.startswith(UNREAD):
-        raise BadInput(f"{path} is in a binary format that is not read; save the table as .xlsx, Parquet or CSV.")
     content, encoding = decoded(content, path)
+    if _JSON.match(content):
+        return [_json(path, content)]
     if _ARFF.match(content) and not header_line:
         return [_arff(path, content)]
     return at_each_separator(path, content, encoding, header_line)
@@ -65,14 +72,67 @@ def _excel(path: Path, content: bytes, wanted: str | None, header_line: int | No
     if sum(min(cells.shape) > 1 for cells in found.values()) > 1:
         notice(f"{path} has the sheets {some_of(titles)}; one is read, and --sheet chooses another.")
     fullest_first = sorted(found, key=lambda title: -found[title].count().sum())
-    return [_typed(path, f"sheet {title!r}", found[title], header_line or 1) for title in fullest_first]
+    uncomputed = _uncomputed(content, found)
+    sheets = {title: _typed(path, f"sheet {title!r}", found[title], header_line or 1) for title in fullest_first}
+    return [replace(sheet, uncomputed=uncomputed.get(title, {})) for title, sheet in sheets.items()]
+
+
+def _uncomputed(content: bytes, titles: Iterable[str]) -> dict[str, dict[int | None, int]]:
+    """By sheet and place, the last line whose formula has no stored value. A script that writes one computes none."""
+    from openpyxl import load_workbook
+
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if not any(b"</f>" in archive.read(name) for name in archive.namelist() if "worksheets/" in name):
+            return {}
+        asks_for_calculation = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+    found = {}
+    with warnings.catch_warnings(action="ignore"):
+        books = [load_workbook(io.BytesIO(content), read_only=True, data_only=values) for values in (False, True)]
+        for title in titles:
+            cells = zip(*(chain.from_iterable(book[title].rows) for book in books), strict=True)
+            results = [result for formula, result in cells if formula.data_type == "f"]
+            # XlsxWriter stores 0 for every formula. An empty text is a result, and has another type.
+            if not asks_for_calculation or any(result.value for result in results):
+                results = [result for result in results if result.value is None and result.data_type == "n"]
+            found[title] = {result.column - 1: result.row for result in results}
+    return found
+
+
+def _json(path: Path, utf8: bytes) -> Sheet:
+    """An object on each line, or one list of objects. Those within an object give columns such as `user.age`."""
+    is_list = utf8.lstrip().startswith(b"[")
+    records = {}
+    for number, line in enumerate([utf8.decode()] if is_list else lines_of(utf8), start=1):
+        try:
+            if line.strip():
+                records[number] = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            where = getattr(error, "lineno", 1) if is_list else number
+            raise BadInput(f"{path}, line {where}: this is no whole JSON value; {JSON_HOW}.") from None
+    if is_list:
+        records = dict(enumerate(records[1], start=1))
+    if len(records) == 1 and all(isinstance(value, list | dict) for value in records[min(records)].values()):
+        raise BadInput(f"{path} is one JSON object, not a table's rows; {JSON_HOW}.")
+    for number, record in records.items():
+        if not isinstance(record, dict):
+            raise BadInput(f"{path}, line {number}: this is no JSON object; {JSON_HOW}.")
+    cells = pd.json_normalize(list(records.values())).set_axis(list(records))
+    nested = [name for name in cells if cells[name].dtype == object and list in set(map(type, cells[name]))]
+    if nested:
+        notice(f"left out, as they hold lists: {some_of(nested)}.")
+    return with_names(path, "JSON", cells.drop(columns=nested))
+
+
+def with_names(path: Path, form: str, cells: pd.DataFrame) -> Sheet:
+    return replace(_typed(path, form, cells.set_axis(range(cells.shape[1]), axis=1)), names=list(map(str, cells)))
 
 
 def _parquet(path: Path, content: bytes) -> Sheet:
     from pyarrow import parquet, types
 
     file = parquet.ParquetFile(io.BytesIO(content))
-    about, schema = file.metadata, file.schema_arrow
+    about = file.metadata
+    schema = file.schema_arrow
     stored = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
     check_unpacked(max(stored, BYTES_IN_CELL * about.num_rows * about.num_columns), path, "save the table as CSV")
     flat = [field.name for field in schema if not types.is_nested(field.type)]
@@ -80,27 +140,34 @@ def _parquet(path: Path, content: bytes) -> Sheet:
         notice(f"left out, as they hold lists or records: {some_of([n for n in schema.names if n not in flat])}.")
     cells = pd.read_parquet(io.BytesIO(content), columns=flat, read_dictionary=flat)
     cells = cells.reset_index(drop=None in cells.index.names, allow_duplicates=True)
-    numbered = cells.set_axis(cells.index + 1).set_axis(range(cells.shape[1]), axis=1)
-    return replace(_typed(path, "Parquet", numbered), names=list(map(str, cells.columns)))
+    return with_names(path, "Parquet", cells.set_axis(cells.index + 1))
 
 
 def _arff(path: Path, utf8: bytes) -> Sheet:
     """KEEL's format is this one, with `@outputs`."""
     lines = ["\n" if line.lstrip().startswith("%") else line for line in lines_of(utf8)]
-    names, nominal, label, start = [], set(), None, len(lines) + 1
+    names = []
+    nominal = set()
+    label = None
+    start = len(lines) + 1
     for number, declared in enumerate(map(_DECLARATION.match, lines), start=1):
         if not declared:
             continue
-        keyword, name = declared[1].lower(), tidy(declared[2].strip("'\",").replace("\\'", "'"))
+        keyword = declared[1].lower()
+        name = tidy(declared[2].strip("'\",").replace("\\'", "'"))
         if keyword == "data":
             start = number + 1
             break
-        names += [name] * (keyword == "attribute")
-        nominal |= {name} if declared[3] else set()
-        label = name if keyword.startswith("output") else label
+        if keyword == "attribute":
+            names.append(name)
+        if declared[3]:
+            nominal.add(name)
+        if keyword.startswith("output"):
+            label = name
     data = "".join(lines[start - 1 :]).replace("<null>", "?")
     if re.search(r"^ *\{", data, re.MULTILINE):
         raise BadInput(f"{path} is a sparse ARFF file, which is not read; save it as dense ARFF, CSV or LIBSVM.")
-    sign, quote = next((sign for sign in ",\t" if sign in data), " "), (re.search("['\"]", data) or "'")[0]
+    sign = next((sign for sign in ",\t" if sign in data), " ")
+    quote = (re.search("['\"]", data) or "'")[0]
     sheet = delimited(path, ("\n" * (start - 1) + data).encode(), "ARFF", start, sign, quote, "\\")
     return replace(sheet, names=names, label=label if label in names else None, nominal=nominal)

@@ -9,7 +9,9 @@ import numpy as np
 
 from pcngd.data.classes import classes_option
 from pcngd.data.limits import check_classes
-from pcngd.data.table.cells import TEXT_GAPS, decimal_marks, fold, is_number, number, tidy, value_of
+from pcngd.data.table.amounts import decimal_marks, is_number, number, value_of
+from pcngd.data.table.cells import TEXT_GAPS, fold, tidy
+from pcngd.data.table.roles import Roles
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
 
@@ -19,16 +21,23 @@ MOST_SINGLE_CLASSES = 20
 
 @dataclass
 class Labels:
-    """Row i says `written[codes[i]]`, and `where(i)` locates it. The first `own_rows` are from the training file."""
+    """Row i says `written[codes[i]]`, and `where(i)` locates it. The `training_rows` come first."""
 
     written: list[str]
     codes: np.ndarray
-    own_rows: int
+    training_rows: int
     where: Callable[[int], str]
-    as_text: str  # the option that takes the labels as they are written
+    roles: Roles
 
-    def classes(self, is_as_written: bool, are_chosen: bool) -> tuple[list[str], np.ndarray]:
-        """Their names, and each row's class. With --classes `are_chosen`, which leaves the empty label out."""
+    @property
+    def as_text(self) -> str:
+        """The option that takes the labels as they are written."""
+        return self.roles.as_text([self.roles.label.name])
+
+    def classes(self) -> tuple[list[str], np.ndarray]:
+        """Their names, and the class of each label that is `written`."""
+        is_as_written = self.roles.label.name in self.roles.texts
+        are_chosen = self.roles.classes is not None  # which leaves the empty label out
         labels = list(map(tidy, self.written))
         different = len(set(labels))
         check_classes(different, f"{self.where(0)}: the column", OTHER_COLUMN)
@@ -47,7 +56,7 @@ class Labels:
             labels = labels if is_as_written else self._spelled_alike(labels)
             names = sorted(set(labels))
         numbers = {name: index for index, name in enumerate(names)}
-        return names, np.array([numbers[label] for label in labels])[self.codes]
+        return names, np.array([numbers[label] for label in labels])
 
     def _whole_numbers(self, labels: list[str]) -> list[str]:
         """1, +1 and 1.0 are one class."""
@@ -61,7 +70,8 @@ class Labels:
 
     def _spelled_alike(self, labels: list[str]) -> list[str]:
         """A test file may have its own spelling, such as `yes.`. Within the training file that is a doubt."""
-        counts, usual = np.bincount(self.codes[: self.own_rows], minlength=len(labels)), dict[str, str]()
+        counts = np.bincount(self.codes[: self.training_rows], minlength=len(labels))
+        usual: dict[str, str] = {}
         for code in np.argsort(-counts, kind="stable").tolist():
             label = labels[code]
             if (other := usual.setdefault(_stem(label), label)) != label and counts[code]:
@@ -73,7 +83,8 @@ class Labels:
 
     def _merging(self) -> str:
         """The options that leave out the gaps, and make one class of the labels that look alike."""
-        counts, groups = Counter[str](), dict[str | float, list[str]]()
+        counts = Counter[str]()
+        groups: dict[str | float, list[str]] = {}
         for label, count in zip(map(tidy, self.written), np.bincount(self.codes), strict=True):
             counts[label] += count
         for label, _ in counts.most_common():

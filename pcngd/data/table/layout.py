@@ -1,14 +1,17 @@
 """Where a sheet's table begins, and what its columns are called."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import dropwhile
+from typing import Any
 
 import pandas as pd
 
 from pcngd.data.limits import check_columns
-from pcngd.data.table.cells import GAPS, NUMBER, fold, is_number, kind_of, tidy
+from pcngd.data.table.amounts import is_number
+from pcngd.data.table.cells import GAPS, fold, tidy
+from pcngd.data.table.kinds import NUMBER, kind_of
 from pcngd.data.table.sheet import Record, Sheet
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, choose, notice
@@ -24,6 +27,15 @@ class Layout:
     def cells(self, rows: int | None, *more: object) -> pd.DataFrame:
         return self.sheet.frame(self.first_line, len(self.names), rows, *more)
 
+    def first_cells(self, name: str) -> list[str]:
+        place = self.names.index(name)
+        return [row[place] for line, row in self.sheet.head if line >= self.first_line and place < len(row)]
+
+    def form(self, label: str) -> dict[str, Any]:
+        """What a run stores of the file, to read others like it."""
+        width = len(self.names) if self.header_line == 0 else None
+        return {"format": "csv", "separator": self.sheet.separator, "label": label, "width_without_header": width}
+
     def place(self, name: str) -> int | None:
         """Of the column with this name, or else with this name in another letter case."""
         return self._places.get(name, self._places.get(fold(name)))
@@ -34,16 +46,17 @@ class Layout:
 
     def named(self, word: str) -> str:
         """The column that an option means. A name wins over a position."""
-        word, names = tidy(word), self.names
+        word = tidy(word)
+        names = self.names
         if word not in names and word.isdecimal() and len(word) < 9 and 1 <= int(word) <= len(names):
             return names[int(word) - 1]
         place = self.place(word)
         return choose(word, names, "column") if place is None else names[place]
 
     def listed(self, words: str | None) -> list[str]:
-        return (
-            [] if words is None else list(map(self.named, [words] if tidy(words) in self.names else words.split(",")))
-        )
+        if words is None:
+            return []
+        return [self.named(words)] if tidy(words) in self.names else list(map(self.named, words.split(",")))
 
 
 def first_layout(sheet: Sheet, header_line: int | None) -> Layout:
@@ -60,21 +73,24 @@ def first_layout(sheet: Sheet, header_line: int | None) -> Layout:
     return _below_header(sheet, 0 if header_line else _header_index(sheet))
 
 
-def layout_like(sheets: Sequence[Sheet], wanted: Collection[str], width: int | None, label: str) -> Layout:
-    """Of a further file, which may lack the label. `width` is that of a training table without a header."""
+def layout_like(sheets: Sequence[Sheet], wanted: Collection[str], form: Mapping[str, Any]) -> Layout:
+    """Of a further file, which may lack the label. `form` is that of the training file."""
     sheet = sheets[0]
+    width = form["width_without_header"]
     if width is not None:
-        own = _by_position(sheet, width) if sheet.head else first_layout(sheet, 0)
+        found = _by_position(sheet, width) if sheet.head else first_layout(sheet, 0)
         positions = [str(place + 1) for place in range(width)]
-        for names in (positions, [name for name in positions if name != label]):
-            if len(names) == len(own.names):
-                return Layout(sheet, names, own.first_line, 0)
-        raise BadInput(f"{sheet.path} has {len(own.names)} columns, and the training table {width}; give it the same.")
-    if sheet.names is not None or not any(one.head for one in sheets):
+        for names in (positions, [name for name in positions if name != form["label"]]):
+            if len(names) == len(found.names):
+                return Layout(sheet, names, found.first_line, 0)
+        raise BadInput(
+            f"{sheet.path} has {len(found.names)} columns, and the training table {width}; give it the same."
+        )
+    if sheet.names is not None or not any(sheet.head for sheet in sheets):
         return first_layout(sheet, None)
     # The header is the first row with the most of the wanted names, whatever it looks like.
     folded = set(map(fold, wanted))
-    rows = ((one, index, row) for one in sheets for index, (_, row) in enumerate(one.head))
+    rows = ((sheet, index, row) for sheet in sheets for index, (_, row) in enumerate(sheet.head))
     sheet, index, _ = max(rows, key=lambda found: len(folded & set(map(fold, _distinct(found[2])))))
     return _below_header(sheet, index)
 
@@ -96,7 +112,8 @@ def _used_columns(sheet: Sheet) -> set[int]:
 
 def _header_index(sheet: Sheet) -> int:
     """The first row that names every column in use. pandas and R leave the first one unnamed."""
-    used, head = _used_columns(sheet), sheet.head
+    used = _used_columns(sheet)
+    head = sheet.head
     index = next((index for index, (_, row) in enumerate(head) if _filled(row) | {0} == used | {0}), 0)
     if not _looks_like_data(head[index:]):
         return index

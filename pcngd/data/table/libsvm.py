@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,12 @@ import numpy as np
 
 from pcngd.config.options import spelling
 from pcngd.data.classes import warn_of_strays
+from pcngd.data.copies import digests_of
 from pcngd.data.limits import MOST_COLUMNS, check_classes
 from pcngd.data.options import TABLE_OPTIONS, DataOptions
-from pcngd.data.source import Encoded, Examples
+from pcngd.data.source import Encoded, Examples, Source
 from pcngd.data.table.cells import LARGEST_NUMBER
 from pcngd.data.table.features import FARTHEST
-from pcngd.data.table.rows import Rows
 from pcngd.data.table.sheet import ROWS_IN_HEAD, Sheet, lines_of
 from pcngd.data.wording import class_sizes
 from pcngd.errors import BadInput, notice, say
@@ -32,7 +32,8 @@ def is_libsvm(sheet: Sheet) -> bool:
     return bool(has_pairs) and 2 * len(matches) >= len(lines)
 
 
-def read(sheets: Mapping[str, Sheet], options: DataOptions) -> Rows:
+def read(sheets: Mapping[str, Sheet], options: DataOptions) -> tuple[Source, list[Path]]:
+    """With the test file, if it was left out for want of labels."""
     from scipy.sparse import vstack
 
     path = next(iter(sheets.values())).path
@@ -55,7 +56,8 @@ def read(sheets: Mapping[str, Sheet], options: DataOptions) -> Rows:
 
     def fit(train: np.ndarray) -> tuple[Encoded, dict[str, Any]]:
         # Scaled, not centred: a feature that is nearly always zero would get huge values.
-        seen, largest = matrix[train], np.zeros(matrix.shape[1])
+        seen = matrix[train]
+        largest = np.zeros(matrix.shape[1])
         np.maximum.at(largest, seen.indices, np.abs(seen.data))
         if not largest.any():
             raise BadInput(f"every training row of {path} is all zeros; give the rows some features.")
@@ -64,7 +66,12 @@ def read(sheets: Mapping[str, Sheet], options: DataOptions) -> Rows:
         return _encoded(matrix, table), {"table": table}
 
     sizes = dict(zip(parts, map(len, all_lines), strict=True))
-    return Rows(names, Examples.of(np.empty((len(labels), 0)), labels), sizes, fit, unlabelled)
+    matrix.eliminate_zeros()
+    rows = (
+        np.concatenate([matrix.indices[start:end], matrix.data[start:end]]) for start, end in pairwise(matrix.indptr)
+    )
+    examples = Examples.of(np.empty((len(labels), 0)), labels, digests=digests_of(rows))
+    return Source.of_parts(names, examples, sizes, fit=fit), unlabelled
 
 
 def read_new(sheet: Sheet, table: dict[str, Any]) -> tuple[Encoded, np.ndarray]:
@@ -77,7 +84,8 @@ def read_new(sheet: Sheet, table: dict[str, Any]) -> tuple[Encoded, np.ndarray]:
 
 def _encoded(matrix: Any, table: dict[str, Any]) -> Encoded:
     """A feature that training never saw is ignored."""
-    largest, first = np.array(table["largest"]), table["first_index"]
+    largest = np.array(table["largest"])
+    first = table["first_index"]
     divisors = np.where(largest > 1e-100, largest, np.inf)
     known = matrix[:, first : first + len(largest)]
     return Encoded(

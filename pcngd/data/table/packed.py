@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pcngd.data.limits import check_unpacked
+from pcngd.data.signatures import format_of
 from pcngd.errors import BadInput
 
 ZIP = b"PK\x03\x04"
@@ -17,6 +18,8 @@ ZIP = b"PK\x03\x04"
 
 def unpacked(path: Path) -> bytes:
     content = path.read_bytes()
+    if format_of(content):  # some are zip archives within
+        return content
     for beginning, unpacking in UNPACKERS.items():
         if content.startswith(beginning):
             blocks: list[bytes] = []

@@ -1,9 +1,8 @@
 """The rows of one or more files with the same columns, as examples."""
 
-from collections import Counter
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import takewhile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,115 +10,130 @@ import numpy as np
 import pandas as pd
 
 from pcngd.data.classes import warn_of_strays
+from pcngd.data.file_names import SPLITS
 from pcngd.data.options import DataOptions
-from pcngd.data.source import Encoded, Examples, Fit
-from pcngd.data.table.cells import DATE, NUMBER, TEXT, TEXT_GAPS, each, fold, tidy
-from pcngd.data.table.columns import READINGS, Column, ColumnReader, Spelling
-from pcngd.data.table.features import encoded, fit_plan, places_among
+from pcngd.data.source import Encoded, Examples, Source
+from pcngd.data.table.cells import TEXT_GAPS, each, fold, tidy
+from pcngd.data.table.columns import READINGS, Column, ColumnReader, Spelling, describe, whole
+from pcngd.data.table.features import encoded, fit_plan, places_among, with_median
+from pcngd.data.table.kinds import TEXT
 from pcngd.data.table.labels import Labels
 from pcngd.data.table.layout import Layout, first_layout, layout_like
+from pcngd.data.table.roles import Roles
+from pcngd.data.table.screening import screen
 from pcngd.data.table.sheet import Sheet
-from pcngd.data.wording import class_sizes, listing, some_of
+from pcngd.data.wording import class_sizes
 from pcngd.errors import BadInput, notice, say
 
-LABEL_NAMES = {"label", "class", "target", "y", "outcome"}
 
+class Files:
+    """The files of the splits, read into one `table` whose index is each row's split and line."""
 
-@dataclass(frozen=True)
-class Rows:
-    names: list[str]  # of the classes
-    examples: Examples  # file after file. Their inputs come from `fit`
-    sizes: dict[str, int]  # of each file
-    fit: Fit
-    unlabelled: list[Path]  # a test file that was left out
-    clients: list[str] = field(default_factory=list)  # of --partition column:NAME
+    def __init__(self, files: Mapping[str, Sequence[Sheet]], first: Layout, roles: Roles, options: DataOptions) -> None:
+        self.roles = roles
+        self.form = first.form(roles.label.name)
+        self.paths: dict[str, Path] = {}
+        self.unlabelled: list[Path] = []  # a test file that was left out
+        frames = {}
+        columns = roles.columns()
+        for split, sheets in files.items():
+            layout = first
+            if split != "train":
+                layout = layout_like(sheets, [column.name for column in columns], self.form)
+            if split == "test" and _lacks_labels(layout, roles.label.name):
+                self.unlabelled.append(layout.sheet.path)
+                continue
+            # Among several files, an option settles only those that leave it open.
+            spelling = {what: None if len(files) > 1 else getattr(options, what) for what in READINGS}
+            reader = ColumnReader(layout, columns, spelling, _likely(layout, self.form, options))
+            frames[split] = reader.read(roles.way_out)
+            self.form = spelling | self.form
+            self.paths[split] = layout.sheet.path
+            say(f"Read {layout.sheet.path}: {len(frames[split]):,} rows; {_in_words(layout, spelling)}.")
+            for remark in reader.remarks:
+                notice(remark)
+        if len(frames) == 1 and roles.splitters:
+            frames = self._by_split_column(frames["train"])
+        self.table = pd.concat(frames)
+        self.sizes = {split: len(frame) for split, frame in frames.items()}
+        self.training = whole(self.table.iloc[: self.sizes["train"]])
 
-
-class Roles:
-    """The label, the inputs and the clients' column, as the options choose them."""
-
-    def __init__(self, layout: Layout, options: DataOptions) -> None:
-        self.names, sheet = layout.names, layout.sheet
-        if len(self.names) < 2:
+    def _by_split_column(self, rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
+        numbers = self.roles.splits_of(rows)
+        name = self.roles.splitters[0].name
+        if numbers.min() > 0:
             raise BadInput(
-                f"{sheet.path} has a single column; a table needs inputs and a label, "
-                "separated by commas, semicolons, tabs, bars or spaces."
+                f"the column {name!r} names no row for training; leave it out with {self.roles.dropping([name])}."
             )
-        self.dropped, self.texts = layout.listed(options.drop_columns), layout.listed(options.text_columns)
-        label = layout.named(options.label) if options.label else sheet.label or self.names[-1]
-        owners = [layout.named(options.client_column)] if options.client_column else []
-        for option, names in (("--drop-columns", self.dropped), ("--partition", owners)):
-            if label in names:
-                raise BadInput(f"{option} names {label!r}, which is the label; name the label's column with --label.")
-        texts, left_out = {*self.texts, *sheet.nominal}, {label, *owners, *self.dropped}
-        self.inputs = [Column(name, TEXT if name in texts else None) for name in self.names if name not in left_out]
-        self.label, self.owners = Column(label, TEXT), [Column(name, TEXT) for name in owners]
+        say(f"The column {name!r} gives each row's split.")
+        self.paths = dict.fromkeys(SPLITS, self.paths["train"])
+        return {SPLITS[number]: rows[numbers == number] for number in np.unique(numbers)}
 
-    def as_text(self, names: list[str]) -> str:
-        return listing("--text-columns", [[name] for name in dict.fromkeys(self.texts + names)], self.names, 1)
+    def where(self, row: int, name: str | None = None) -> str:
+        split, line = self.table.index[row]
+        return f"{self.paths[split]}, line {line}, column {name or self.roles.label.name!r}"
 
-    def dropping(self, names: list[str]) -> str:
-        return listing("--drop-columns", [[name] for name in self.dropped + names], self.names, 1)
-
-    def way_out(self, names: list[str]) -> str:
-        return f"; or read it as text with {self.as_text(names)}, or leave it out with {self.dropping(names)}"
+    def classes(self) -> tuple[list[str], dict[str, int], np.ndarray]:
+        """Their names, and the number of each label as it is written, and of each row."""
+        self.roles.check_last_column(self.training)
+        codes, written = pd.factorize(self.table[self.roles.label.name])
+        names, numbers = Labels(list(written), codes, self.sizes["train"], self.where, self.roles).classes()
+        say(f"  label {self.roles.label.name!r}: {class_sizes(names, numbers[codes])}")
+        return names, dict(zip(written, numbers.tolist(), strict=True)), numbers[codes]
 
 
-def read(files: Mapping[str, Sequence[Sheet]], options: DataOptions) -> Rows:
-    first = first_layout(next(iter(files.values()))[0], options.header_line)
-    roles, width = Roles(first, options), len(first.names) if first.header_line == 0 else None
-    columns, label = [*roles.inputs, roles.label, *roles.owners], roles.label.name
-    form = {"format": "csv", "separator": first.sheet.separator, "label": label, "width_without_header": width}
-    frames, paths, unlabelled = dict[str, pd.DataFrame](), {}, []
-    for part, sheets in files.items():
-        layout = layout_like(sheets, [column.name for column in columns], width, label) if frames else first
-        if part == "test" and frames and _lacks_labels(layout, label):
-            unlabelled.append(layout.sheet.path)
-            continue
-        # Among several files, an option settles only those that leave it open.
-        spelling = {what: None if len(files) > 1 else getattr(options, what) for what in READINGS}
-        frames[part] = ColumnReader(layout, columns, spelling, _likely(layout, form, options)).read(roles.way_out)
-        form, paths[part] = spelling | form, layout.sheet.path
-        say(f"Read {paths[part]}: {len(frames[part]):,} rows; {_form(layout, spelling)}.")
-    table, sizes = pd.concat(frames), {part: len(frame) for part, frame in frames.items()}
-    own_rows = next(iter(sizes.values()))
-
-    def where(row: int, name: str = label) -> str:
-        return f"{paths[table.index[row][0]]}, line {table.index[row][1]}, column {name!r}"
-
-    codes, written = pd.factorize(table[label])
-    classes = Labels(list(written), codes, own_rows, where, roles.as_text([label])).classes
-    names, labels = classes(label in roles.texts, options.classes is not None)
-    say(f"  label {label!r}: {class_sizes(names, labels)}")
-    _describe(table, roles.inputs)
-    if not (options.label or first.sheet.label or fold(label) in LABEL_NAMES):
-        _doubt_last_column(table, roles, names)
-    warn_of_strays(names, labels[:own_rows], where, options.classes)
+def read(sheets: Mapping[str, Sequence[Sheet]], options: DataOptions) -> tuple[Source, list[Path]]:
+    """With the test file, if it was left out for want of labels."""
+    first = first_layout(sheets["train"][0], options.header_line)
+    roles = Roles(first, options)
+    files = Files(sheets, first, roles, options)
+    table = files.table
+    names, numbers, labels = files.classes()
+    describe(roles.inputs, whole(table))
+    warn_of_strays(names, labels[: files.sizes["train"]], files.where, options.classes)
+    screening = screen(files.training, roles.inputs, roles, names, numbers)
+    columns = sorted(screening.columns, key=_natural_order)  # so that the file's order changes nothing
 
     def fit(train: np.ndarray) -> tuple[Encoded, dict[str, Any]]:
-        plan = fit_plan(table, roles.inputs, train, roles.dropping)
-        return encoded(table, plan, own_rows), {"table": form | {"columns": plan}}
+        texts = table[[column.name for column in columns if column.kind == TEXT]].iloc[train]
+        plan = fit_plan(columns, whole(texts), lambda name: with_median(table[name].to_numpy()[train]))
+        return encoded(table, plan, files.sizes["train"]), {"table": files.form | {"columns": plan}}
 
-    clients, owners = _clients_in(table[roles.owners[0].name], where) if roles.owners else ([], None)
-    return Rows(names, Examples.of(np.empty((len(labels), 0)), labels, owners), sizes, fit, unlabelled, clients)
+    examples = Examples.of(np.empty((len(labels), 0)), labels, digests=screening.digests(table))
+    clients: list[str] = []
+    if roles.owners:
+        clients, owners = _clients_in(table[roles.owners[0].name], files.where)
+        examples = replace(examples, groups=owners)
+    source = Source.of_parts(names, examples, files.sizes, fit=fit, group_names=clients, cautions=screening.cautions)
+    return source, files.unlabelled
 
 
 def read_new(sheets: Sequence[Sheet], form: dict[str, Any], options: DataOptions) -> tuple[Encoded, np.ndarray]:
     """The label and unknown columns are ignored."""
     columns = [Column(entry["name"], entry["kind"], entry.get("unit", "")) for entry in form["columns"]]
-    layout = layout_like(sheets, [column.name for column in columns], form["width_without_header"], form["label"])
+    layout = layout_like(sheets, [column.name for column in columns], form)
     spelling = {what: getattr(options, what) for what in READINGS}
-    table, unseen = ColumnReader(layout, columns, spelling, _likely(layout, form, options)).read(), []
+    reader = ColumnReader(layout, columns, spelling, _likely(layout, form, options))
+    table = reader.read()
+    for remark in reader.remarks:
+        notice(remark)
+    unseen = []
     for entry in form["columns"]:
         cells = table[entry["name"]]
         is_new = places_among(entry["categories"], cells) < 0 if "categories" in entry else cells.isna()
-        unseen += [f"{is_new.sum():,} in {entry['name']!r}"] if is_new.any() and not entry.get("flag") else []
+        if is_new.any() and not entry.get("flag"):
+            unseen.append(f"{is_new.sum():,} in {entry['name']!r}")
     if unseen:
         notice(
             f"of the {len(table):,} rows of {layout.sheet.path}, some hold a value or a gap that training never saw, "
             f"or too rarely to learn: {', '.join(unseen)}."
         )
     return encoded(table, form["columns"]), table.index.to_numpy()
+
+
+def _natural_order(column: Column) -> str:
+    """Sorts x2 before x10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), fold(column.name))
 
 
 def _likely(layout: Layout, form: Mapping[str, Any], options: DataOptions) -> Spelling:
@@ -141,29 +155,8 @@ def _clients_in(cells: pd.Series, where: Callable[[int, str], str]) -> tuple[lis
     return list(names), numbers
 
 
-def _doubt_last_column(table: pd.DataFrame, roles: Roles, classes: list[str]) -> None:
-    def is_alike(name: str) -> bool:
-        return table[name].nunique() == len(classes) and set(map(fold, table[name].unique())) == set(map(fold, classes))
-
-    names, label = [column.name for column in roles.inputs], roles.label.name
-    likelier = [name for name in names if fold(name) in LABEL_NAMES - {"y"}][:1]
-    if likelier or (alike := list(takewhile(is_alike, reversed(names)))):
-        why = f"there is a column {likelier[0]!r}" if likelier else f"it has the same values as {some_of(alike)}"
-        option = listing("--label", [likelier or [label]], roles.names, 1)
-        notice(
-            f"the last column, {label!r}, is taken for the label, but {why}; name the label, as in {option}.", "warning"
-        )
-
-
-def _form(layout: Layout, spelling: Spelling) -> str:
-    header = {None: [], 0: ["no header"]}.get(layout.header_line, [f"header in line {layout.header_line}"])
-    return ", ".join([layout.sheet.form, *(f"{what} {how}" for what, how in spelling.items() if how), *header])
-
-
-def _describe(table: pd.DataFrame, columns: list[Column]) -> None:
-    for kind, title in ((NUMBER, "numbers"), (DATE, "dates"), (TEXT, "text")):
-        if found := [f"{one.name} (in {one.unit})" if one.unit else one.name for one in columns if one.kind == kind]:
-            say(f"  {title}: {some_of(found, 12)}")
-    gaps = Counter({one.name: np.isnan(table[one.name].to_numpy()).sum() for one in columns if one.kind != TEXT})
-    if gaps.total():
-        say(f"  gaps: {gaps.total():,}, in {some_of(list(+gaps), 12)}")
+def _in_words(layout: Layout, spelling: Spelling) -> str:
+    facts = [layout.sheet.form, *(f"{what} {how}" for what, how in spelling.items() if how)]
+    if layout.header_line is not None:
+        facts.append(f"header in line {layout.header_line}" if layout.header_line else "no header")
+    return ", ".join(facts)

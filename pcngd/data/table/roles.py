@@ -1,0 +1,196 @@
+"""Which column is the label, and which are inputs."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+import numpy as np
+import pandas as pd
+
+from pcngd.data.file_names import SPLIT_NAMES, SPLITS, words_in
+from pcngd.data.options import DataOptions
+from pcngd.data.table.amounts import is_number, value_of
+from pcngd.data.table.cells import GAPS, category_of, each, fold
+from pcngd.data.table.columns import Column, Parts
+from pcngd.data.table.kinds import DATE, NUMBER, TEXT, TIME, kind_of
+from pcngd.data.table.layout import Layout
+from pcngd.data.wording import listing, some_of
+from pcngd.errors import BadInput
+
+LABEL_NAMES = ("label", "target", "class")
+LABEL_WORDS = {"label", "labels", "target", "outcome"}  # in a longer name, they hint at the label
+OTHER_LABEL_WORDS = {"class", "y", "category", "diagnosis", "result"}  # they are common among inputs too
+SPLIT_WORDS = {"split", "set", "subset", "dataset", "partition", "fold", "usage"}
+FEW_CLASSES = 20
+MOST_CANDIDATES = 8
+
+Pairs = set[tuple[int, int]]  # the hashes of a value and of a label that stand in one row
+
+
+class Roles:
+    """The label, the inputs and the clients' column, as the options choose them."""
+
+    def __init__(self, layout: Layout, options: DataOptions, not_label: str | None = None) -> None:
+        self.names = layout.names
+        self.path = layout.sheet.path
+        if len(self.names) < 2:
+            raise BadInput(
+                f"{self.path} has a single column; a table needs inputs and a label, "
+                "separated by commas, semicolons, tabs, bars or spaces."
+            )
+        self.classes = options.classes
+        self.dropped = layout.listed(options.drop_columns)
+        self.kept = layout.listed(options.keep_columns)
+        self.texts = layout.listed(options.text_columns)
+        owners = layout.listed(options.client_column)[:1]
+        named = layout.named(options.label) if options.label else layout.sheet.label
+        named = named or self._named_as_label(layout, [*self.dropped, *owners])
+        label = named or next(name for name in reversed(self.names) if name != not_label)
+        self.is_label_sure = bool(named)
+        self.has_header = layout.header_line != 0
+        for option, names in (("--drop-columns", self.dropped), ("--partition", owners)):
+            if label in names:
+                raise BadInput(f"{option} names {label!r}, which is the label; name the label's column with --label.")
+        if both := [name for name in self.kept if name in self.dropped]:
+            raise BadInput(f"both --keep-columns and --drop-columns name {some_of(both)}; take it out of one.")
+        self.label = Column(label, TEXT)
+        self.owners = [Column(name, TEXT) for name in owners]
+        others = [name for name in self.names if name not in {label, *owners, *self.dropped}]
+        self.splitters = [
+            Column(name, TEXT) for name in others if name not in self.kept and _names_splits(layout, name)
+        ]
+        texts = {*self.texts, *layout.sheet.nominal}
+        others = [name for name in others if Column(name, TEXT) not in self.splitters]
+        self.inputs = [Column(name, TEXT if name in texts else None) for name in others]
+
+    def _named_as_label(self, layout: Layout, taken: list[str]) -> str | None:
+        names = [name for name in self.names if name not in taken]
+        found = [name for name in names if fold(name) in LABEL_NAMES]
+        if len(found) > 1 and self.names[-1] not in found:
+            raise BadInput(
+                f"{self.path} has the columns {some_of(found)}; name the label with {self.labelling(found)}."
+            )
+        # A coordinate is called y too.
+        found = found or [name for name in names if fold(name) == "y" and _are_few_classes(layout.first_cells(name))]
+        return found[-1] if found else None
+
+    def columns(self) -> list[Column]:
+        return [*self.inputs, self.label, *self.owners, *self.splitters]
+
+    def splits_of(self, rows: pd.DataFrame) -> np.ndarray:
+        """The number among SPLITS of each row of a file that is no split by its name."""
+        if not self.splitters:
+            return np.zeros(len(rows), int)
+        cells = rows[self.splitters[0].name]
+        numbers = {word: SPLITS.index(split) for word, split in SPLIT_NAMES.items()}
+        splits = each(cells, lambda cell: numbers.get(fold(cell), -1), int)
+        if splits.min() < 0:
+            raise BadInput(
+                f"{self.path}, column {cells.name!r}: {cells.iloc[splits.argmin()]!r} is none of train, val and test; "
+                f"correct the cell, or leave the column out with {self.dropping([cells.name])}."
+            )
+        return splits
+
+    def as_text(self, names: list[str]) -> str:
+        return self._option("--text-columns", self.texts + names)
+
+    def dropping(self, names: list[str]) -> str:
+        return self._option("--drop-columns", self.dropped + names)
+
+    def keeping(self, names: list[str]) -> str:
+        return f"To use it all the same, give {self._option('--keep-columns', self.kept + names)}"
+
+    def labelling(self, names: Sequence[str]) -> str:
+        return " or ".join(self._option("--label", [name]) for name in names[:MOST_CANDIDATES])
+
+    def way_out(self, names: list[str]) -> str:
+        return f"; or read it as text with {self.as_text(names)}, or leave it out with {self.dropping(names)}"
+
+    def _option(self, option: str, names: list[str]) -> str:
+        return listing(option, [[name] for name in dict.fromkeys(names)], self.names, 1)
+
+    def check_last_column(self, parts: Parts) -> None:
+        """It is the label for want of another. Where that is doubtful, asks the user."""
+        label = self.label.name
+        if self.is_label_sure or label in self.texts or self.classes:
+            return
+        names = [column.name for column in self.inputs if column.kind in (NUMBER, TEXT)]
+        found = parts(lambda rows: {name: _pairs(rows[name], rows[label]) for name in [*names, label]})
+        pairs = {name: set().union(*(part[name] for part in found)) for name in [*names, label]}
+        values = {name: {value for value, _ in found} for name, found in pairs.items()}
+        candidates = [name for name in pairs if 1 < len(values[name]) <= FEW_CLASSES and -1 not in values[name]]
+        # A mere copy of the last column is no rival.
+        rivals = [
+            name
+            for name in names
+            if name not in candidates or not len(pairs[name]) == len(values[name]) == len(values[label])
+        ]
+        alike = list(takewhile(lambda name: values[name] == values[label], reversed(rivals)))
+        likelier = [name for name in rivals if name in candidates and LABEL_WORDS & set(words_in(name))]
+        is_well_named = bool((LABEL_WORDS | OTHER_LABEL_WORDS) & set(words_in(label)))
+        unfit = next(filter(None, parts(lambda rows: _why_no_classes(rows[label]))), None)
+        if unfit:
+            why = unfit
+        elif is_well_named or not self.has_header or not set(candidates) - {label}:
+            return
+        elif label not in candidates:
+            why = "has a single value" if len(values[label] - {-1}) == 1 else f"has more than {FEW_CLASSES} values"
+        elif likelier:
+            why = f"there is also {some_of(likelier)}"
+        elif alike:
+            why = f"has the same values as {some_of(alike)}"
+        else:
+            return
+        others = sorted(
+            (name for name in candidates if name != label),
+            key=lambda name: (name not in likelier + alike, len(values[name])),
+        )
+        offered = others if unfit else [*others[: MOST_CANDIDATES - 1], label]
+        raise BadInput(
+            f"no column of {self.path} is called label, target, class or y, and the last column {label!r} {why}; "
+            f"name the label with {self.labelling(offered) or '--label'}."
+        )
+
+
+def _names_splits(layout: Layout, name: str) -> bool:
+    return bool(SPLIT_WORDS & set(words_in(name))) and set(map(fold, layout.first_cells(name))) <= set(SPLIT_NAMES)
+
+
+def _are_few_classes(cells: Iterable[str]) -> bool:
+    values = {value_of(category_of(cell)) for cell in set(cells)}
+    return len(values) <= FEW_CLASSES and all(isinstance(value, str) or value.is_integer() for value in values)
+
+
+def _pairs(cells: pd.Series, labels: pd.Series) -> Pairs:
+    """As hashes, since clients exchange them. Just (-1, -1) if the cells cannot be few classes."""
+
+    def hashed(cell: object) -> int:
+        return zlib.crc32(str(value_of(category_of(cell))).encode(errors="replace"))
+
+    if (
+        cells.iloc[:1000].nunique() > FEW_CLASSES
+        or cells.nunique() > FEW_CLASSES
+        or not _are_few_classes(cells.dropna().unique())
+    ):
+        return {(-1, -1)}
+    distinct = pd.DataFrame({"cell": cells.to_numpy(), "label": labels.to_numpy()}).drop_duplicates()
+    return {(hashed(cell), hashed(label)) for cell, label in distinct.iloc[: FEW_CLASSES**2].itertuples(index=False)}
+
+
+def _why_no_classes(cells: pd.Series) -> str | None:
+    distinct = cells.unique()[:1000].tolist()
+    kind = kind_of(distinct)
+    folded = set(map(fold, distinct)) - GAPS
+    if kind in (DATE, TIME):
+        return f"holds {kind}s"
+    if kind is None and len(cells):
+        return "is empty"
+    if len(folded) > 1 and folded <= set(SPLIT_NAMES):
+        return "names splits"
+    if (
+        len(folded) > FEW_CLASSES
+        and kind == NUMBER
+        and not all(is_number(value) and _are_few_classes([value]) for value in folded)
+    ):
+        return "holds measurements"
+    return None
