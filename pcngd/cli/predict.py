@@ -18,6 +18,8 @@ from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
 from pcngd.store import files
 from pcngd.store.dynamics import rarest
+from pcngd.store.finished import read_finished
+from pcngd.store.measures import best_row
 
 READING = {name: DataOptions.declared()[name] for name in ("decimal", "dates", "sheet")}
 RARE = "for two classes: choose the rarer one"
@@ -25,7 +27,7 @@ RARE = "for two classes: choose the rarer one"
 
 def command(arguments: Sequence[str]) -> None:
     given = _parsed(arguments)
-    reading = DataOptions(**{name: one.checked(name, getattr(given, name)) for name, one in READING.items()})
+    reading = DataOptions(**{name: found.checked(name, getattr(given, name)) for name, found in READING.items()})
 
     from scipy.special import softmax
 
@@ -34,7 +36,9 @@ def command(arguments: Sequence[str]) -> None:
     from pcngd.data.new_inputs import new_inputs
 
     definitions(given.define)
-    net, config = load_net(given.run, given.weights), files.read_config(given.run)
+    given.weights = given.weights or _scored_weights(given.run)
+    net = load_net(given.run, given.weights)
+    config = files.read_config(given.run)
     rare = rarest(config["class_counts"])
     shift, cut = _decision(given, config, rare)
     # Nothing is written until every input is read, so that a refusal leaves no half of a table.
@@ -57,11 +61,16 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog="pcngd predict", description="Writes each input's class and probabilities as CSV.")
     parser.add_argument("run", metavar="RUN_FOLDER", type=Path, help="a finished run's folder, such as …/Sample1")
     parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="an image, a folder, a table or an array")
-    parser.add_argument("--weights", choices=["last", "best"], default="last", help="best: on validation data")
+    parser.add_argument(
+        "--weights",
+        choices=["last", "best"],
+        help="the weights of the last step, or those that were best on validation data; "
+        "by default the best, which the report scores, or the last if the run had no validation data",
+    )
     parser.add_argument(
         "--frequencies",
         metavar="LIST",
-        help="correct the probabilities to these class frequencies, in the order of the columns; train: the run's own",
+        help="correct the probabilities to these class frequencies, in the columns' order, or with train to the run's",
     )
     deciding = parser.add_mutually_exclusive_group()
     deciding.add_argument("--threshold", metavar="P", help=f"{RARE} from this probability on")
@@ -79,13 +88,27 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     return given
 
 
+def _scored_weights(run: Path) -> str:
+    """Those whose scores the report gives. `load_net` refuses a folder that holds no finished run."""
+    finished = read_finished(run) if (run / files.CONFIG).is_file() else None
+    best = best_row(finished.rows) if finished else None
+    if finished is None or best is None:
+        return "last"
+    if best is not finished.rows[-1] and not (run / files.BEST).exists():
+        notice(f"the run was best at step {best['step']:,} but kept no weights from then, so its last ones are used.")
+        return "last"
+    notice(f"using the weights of step {best['step']:,}, the best on validation data; --weights last takes the last.")
+    return "best"
+
+
 def _decision(given: argparse.Namespace, config: dict[str, Any], rare: int) -> tuple[np.ndarray, float | None]:
     """What to add to the logits, and the log-odds from which the rare class is chosen. None: the likeliest is."""
     from scipy.special import logit
 
     from pcngd.cli.decisions import Validation
 
-    shift, is_chosen = np.zeros(len(config["classes"])), given.recall or given.precision
+    shift = np.zeros(len(config["classes"]))
+    is_chosen = given.recall or given.precision
     if (is_chosen or given.threshold) and len(shift) > 2:
         raise BadInput(f"a threshold is for two classes, and this run has {len(shift)}; leave the option out.")
     if is_chosen or given.frequencies is not None:
@@ -99,7 +122,8 @@ def _decision(given: argparse.Namespace, config: dict[str, Any], rare: int) -> t
 
 
 def _frequencies(listed: str, config: dict[str, Any]) -> np.ndarray:
-    counts, names = config["class_counts"], config["classes"]
+    counts = config["class_counts"]
+    names = config["classes"]
     if listed != "train":
         counts = [checks.positive(word, "each of --frequencies, unless it is train,") for word in listed.split(",")]
     elif config["imbalance"] is not None:
@@ -121,8 +145,10 @@ def _logits(
     for origins, inputs in blocks:
         with torch.no_grad():
             logits = net(decoder(decoder.store(inputs)))
-        for index in logits.softmax(1).isnan().any(1).nonzero()[:1, 0].tolist():
-            raise BadInput("{}, row {}: the network's output is not finite; check its values.".format(*origins[index]))
+        is_broken = logits.softmax(1).isnan().any(1).numpy()
+        if is_broken.any():
+            file, row = origins[is_broken.argmax()]
+            raise BadInput(f"{file}, row {row}: the network's output is not finite; check its values.")
         yield origins, logits.double().numpy()
 
 

@@ -130,7 +130,7 @@ def test_a_bad_option_is_refused(two, predict, options, cause):
 
 def test_equal_values_match_and_unseen_ones_are_counted(tmp_path, predict):
     rows = "".join(f"{11 + n % 2},{n % 3 == 0},{n}.5,{n % 2}\n" for n in range(30))
-    run = train(tmp_path, saved(tmp_path, "branch,member,x,y\n" + rows), text_columns="branch")
+    run = train(tmp_path, saved(tmp_path, "branch,member,x,y\n" + rows), text_columns="branch", keep_columns="branch")
     new = saved(tmp_path, "branch,member,x\n11,False,1\n11.0,0,1\n011,0,1\n13,maybe,\n")
     rows, said = predict(run, new)
     assert rows["p(1)"][0] == rows["p(1)"][1] != rows["p(1)"][2]

@@ -42,7 +42,7 @@ def train(tmp_path):
 def predict(capsys):
     def predict(*arguments):
         capsys.readouterr()
-        command(list(map(str, arguments)))
+        command([*map(str, arguments), "--weights", "last"])
         return list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
 
     return predict

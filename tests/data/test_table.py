@@ -74,7 +74,7 @@ def test_an_ordinary_file_gives_the_data_of_its_clean_twin(tmp_path, twin):
 REFUSED = {
     "word among numbers": (changed(8, "amount", "about 3"), r"line 10, column 'amount': 'about 3'.*--text-columns"),
     "underscore": (changed(8, "size", "1_0"), r"line 10, column 'size': '1_0'"),
-    "too large": (changed(8, "amount", "1e31"), r"line 10, column 'amount': '1e31' is beyond"),
+    "too large": (changed(8, "amount", "1e31"), r"line 10, column 'amount': '1e.31' is beyond"),
     "two decimal marks": (changed(8, "amount", '"1,5"'), r"line 10, column 'amount'.*decimal point"),
     "day or month": (changed(8, "day", "01/02/2024"), r"line 10, column 'day'.*--dates"),
     "no such day": (changed(8, "day", "31/02/2024"), r"line 10, column 'day'.*is no date"),

@@ -16,7 +16,7 @@ def test_a_released_run_on_a_table_predicts_as_it_did_and_resumes(name, tmp_path
     shutil.unpack_archive(Path(__file__).parent / "tables.tar.xz", "tables")
     folder = tables.train(name, 2)
     assert "Already finished" in capsys.readouterr().out
-    command([str(folder), name])
+    command([str(folder), name, "--weights", "last"])
     predicted = pd.read_csv(io.StringIO(capsys.readouterr().out))
     pd.testing.assert_frame_equal(predicted, pd.read_csv(f"tables/{name}/predicted.csv"), atol=2e-6)
     with pytest.raises(BadInput, match="an older version made it; repeat its command"):
