@@ -1,6 +1,8 @@
-"""LR=auto against a full grid: what it finds, and for what share of the grid's steps.
+"""LR=auto against rates given by hand, on small versions of the studies: what it finds, and for how many steps.
 
-python -m benchmarks.search DataFolder [--set-up horse-deer] [--results Results/search]
+python -m benchmarks.search DataFolder [--results Results/search] [--only STUDY ...]
+
+The images are CIFAR's, shrunk to 8×8, or the digits. Every search starts from the default rate.
 """
 
 import argparse
@@ -8,59 +10,116 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from statistics import stdev
-from typing import Any
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks.measuring import ROOT
 from benchmarks.tables import markdown
-from pcngd.cli.search import search
 from pcngd.cli.tuning import measurements_until
+from pcngd.data.cifar import read_cifar10, read_cifar100
+from pcngd.data.options import DataOptions
 from pcngd.store import files
-from pcngd.store.measures import SELECTED_BY, Row
+from pcngd.store.measures import SELECTED_BY
 from pcngd.store.plan import Plan
 
-GRID = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1)
+GRID = " ".join(f"{0.001 * 2**power:g}" for power in range(11))
+HELD_OUT = 3000  # of the test images; half of them validate
+MEASURING = "--measurements 4 --even-measurements 8 --train-sample 500 --gradient-sample 0 --wandb off"
 
 
-def score(folder: Path) -> float:
-    rows = measurements_until(folder, 1)
-    return 0 if rows is None else max(row[SELECTED_BY] for row in rows)
+class Study(NamedTuple):
+    data: str
+    network: str
+    rules: str
+    BS: int
+    options: str
+    rates: str  # what the search is held against
 
 
-def compared(root: Path, key: str, found: dict[str, Any]) -> list[str]:
-    def folder(rate: float, replica: int = found["replica"]) -> Path:
-        return root / key.replace("_LRauto_", f"_LR{rate:g}_") / f"Sample{replica}"
+SIXTY_TO_ONE = "--classes 2+3+4+5+6+7,0+1+8+9 --imbalance 60 --steps 400"
+WHOLE_SET = "--classes 1,9 --imbalance 7 --majority 350 --steps 40"
+CLIENTS = "--imbalance 30 --clients 10 --partition dirichlet:0.3 --participation 0.5 --local-steps 15 --rounds 16"
+TEMPERED = f"--define {ROOT}/experiments/variants.py --imbalance 100 --momentum 0.9 --schedule cosine --steps 240"
+STUDIES = {
+    "horse-deer": Study(
+        "cifar10", "MultiPerceptron", "SGD SGD+O PCNSGD PCNSGD+O", 64, "--classes 7,4 --imbalance 7 --steps 400", GRID
+    ),
+    # With the rates that a search on one replica, in steps of 3, had missed in the full studies.
+    "animals-vehicles, SGD": Study("cifar10", "CNN", "SGD", 64, SIXTY_TO_ONE, "0.1"),
+    "animals-vehicles, PCNSGD": Study("cifar10", "CNN", "PCNSGD", 64, SIXTY_TO_ONE, "0.3 1 3"),
+    "superclasses": Study("superclasses", "CNN", "SGD", 60, "--imbalance 21.93 --steps 400", "0.03"),
+    "automobile-truck": Study("cifar10", "CNN", "BISECTION", 512, WHOLE_SET, "0.01 0.03"),
+    "skewed clients": Study("Digits", "MLP:64x64", "FedAvg", 10, CLIENTS, "0.1"),
+    "variants": Study("cifar10", "CNN", "Tempered", 60, TEMPERED, "0.003"),
+}
 
-    spent: dict[float, int] = {}
 
-    def replayed(rate: float, share: float) -> list[Row] | None:
-        """The grid has since run the search's trials to their ends."""
-        rows = measurements_until(folder(rate), share)
-        spent[rate] = max(spent.get(rate, 0), rows[-1]["step"] if rows else files.read_status(folder(rate))["step"])
-        return rows
+def save_small_cifar(data: Path, results: Path) -> None:
+    for name, read in {"cifar10": read_cifar10, "superclasses": read_cifar100}.items():
+        source = read(DataOptions(DataFolder=str(data)))
+        classes = np.arange(len(source.names))
+        for number, members in enumerate(source.superclasses.values()):
+            classes[members] = number
+        arrays = {}
+        for split, examples, count in (("train", source.train, None), ("test", source.test, HELD_OUT)):
+            blocks = examples.inputs[:count].reshape(-1, 3, 8, 4, 8, 4)
+            arrays[f"x_{split}"] = blocks.mean(axis=(3, 5), dtype=np.float32).astype(np.uint8)
+            arrays[f"y_{split}"] = classes[examples.labels[:count]]
+        np.savez(results / f"{name}.npz", allow_pickle=False, **arrays)
 
-    winner, best = search(replayed).rate, max(GRID, key=lambda rate: score(folder(rate)))
-    assert winner is not None and winner == found["winner"]
-    replicas = [score(run) for run in folder(winner).parent.glob("Sample*")]
-    error, gap = stdev(replicas) / len(replicas) ** 0.5, score(folder(best)) - score(folder(winner))
-    share = sum(spent.values()) / sum(files.read_status(folder(rate))["step"] for rate in GRID)
-    rule = files.read_config(folder(winner))["algorithm"]
-    return [rule, f"{winner:g}", f"{best:g}", f"{100 * gap:.1f}", f"{100 * error:.1f}", f"{share:.0%}"]
+
+def sweep(study: Study, folder: Path, rates: str) -> None:
+    variables = {"FolderName": str(folder), "DataFolder": f"{folder.parent / study.data}.npz", "Seed": "2023"}
+    variables |= {"Dataset": "Digits" if study.data == "Digits" else "Arrays", "Architecture": study.network}
+    variables |= {"Algorithm": study.rules, "BS": str(study.BS), "LR": rates, "PYTHON": sys.executable}
+    command = [str(ROOT / "PythonRunManager.sh"), "1", "3", *MEASURING.split(), *study.options.split()]
+    if subprocess.run(command, env=os.environ | variables, stdout=sys.stderr, check=False).returncode > 1:
+        sys.exit("the sweep did not run; its message is above.")
+
+
+def scores(folder: Path, key: str, rate: str) -> list[float]:
+    """Each replica's best validation macro recall. That of one which diverged is 0."""
+    replicas = (folder / key.replace("_LRauto_", f"_LR{rate}_")).glob("Sample*")
+    curves = [measurements_until(replica, 1) for replica in replicas]
+    return [max(row[SELECTED_BY] for row in rows) if rows else 0 for rows in curves]
+
+
+def steps_in(folder: Path, key: str) -> int:
+    return sum(files.read_status(run)["step"] for run in folder.glob(key.replace("_LRauto_", "_LR*_") + "/Sample*"))
+
+
+def compared(name: str, results: Path) -> list[list[str]]:
+    study = STUDIES[name]
+    searched = results / f"{name}, searched"
+    by_hand = results / f"{name}, by hand"
+    sweep(study, searched, "auto")
+    sweep(study, by_hand, study.rates)
+    rows = []
+    for key, search in Plan(searched).searches.items():
+        winner = f"{search['winner']:g}"
+        found = scores(searched, key, winner)
+        given = {rate: fmean(scores(by_hand, key, rate)) for rate in study.rates.split()}
+        best = max(given, key=given.__getitem__)
+        share = f"{steps_in(searched, key) / steps_in(by_hand, key):.2f}" if study.rates == GRID else ""
+        rule = Path(key).name.partition("_")[0]
+        score = f"{100 * fmean(found):.1f} ± {100 * stdev(found) / len(found) ** 0.5:.1f}"
+        rows.append([name.partition(",")[0], rule, winner, score, best, f"{100 * given[best]:.1f}", share])
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("DataFolder", help="where CIFAR-10 is, or gets downloaded to")
-    parser.add_argument("--set-up", default="horse-deer", help="a name in experiments/set-ups")
+    parser.add_argument("DataFolder", type=Path, help="where CIFAR-10 and CIFAR-100 are, or get downloaded to")
     parser.add_argument("--results", type=Path, default=Path("Results/search"))
+    parser.add_argument("--only", nargs="+", choices=STUDIES, default=list(STUDIES), metavar="STUDY")
     given = parser.parse_args()
-    study = [str(ROOT / f"experiments/set-ups/{given.set_up}.sh"), given.DataFolder]
-    common = {**os.environ, "FolderName": str(given.results), "PYTHON": sys.executable}
-    for variables in ({"LR": "auto"}, {"LR": " ".join(map(str, GRID)), "Replicas": "1 1"}):
-        if subprocess.run(study, env=common | variables, stdout=sys.stderr, check=False).returncode > 1:
-            sys.exit("the sweep did not run; its message is above.")
-    rows = (compared(given.results, *search) for search in Plan(given.results).searches.items())
-    print(markdown(["rule", "found", "the grid's best", "points lost", "standard error", "steps ÷ the grid's"], rows))
+    given.results.mkdir(parents=True, exist_ok=True)
+    save_small_cifar(given.DataFolder, given.results)
+    rows = [row for name in given.only for row in compared(name, given.results)]
+    header = ["study", "rule", "searched rate", "validation", "best given rate", "validation", "steps ÷ the grid's"]
+    print(markdown(header, rows))
 
 
 if __name__ == "__main__":

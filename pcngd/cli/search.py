@@ -13,9 +13,10 @@ from typing import NamedTuple
 from pcngd.store.measures import SELECTED_BY, Row
 
 START = 0.03
-SELECTED_AFTER_SHIFT_BY = "shifted/valid_macro_recall"
+KEYS = (SELECTED_BY, "shifted/valid_macro_recall")  # the plain score, and that after logit adjustment
 FURTHEST_RUNG = 12  # a factor of 1,000 from the start
-FURTHEST_BLIND_RUNG = 8  # while every rate is at chance: a factor of 100
+FURTHEST_LEVEL_RUNG = 8  # while the scores neither rise nor fall: a factor of 100
+MOST_PEAKS = 2
 MOST_MOVES = 6  # of one climb
 # At these shares of the budget, a trial is dropped if it trails by this share of what the leader has gained.
 STAGES = {0.25: 0.25, 0.5: 0.08}
@@ -41,10 +42,9 @@ class Outcome(NamedTuple):
 def search(trial: Trial, replicas: Sequence[int], start: float = START) -> Outcome:
     """Finds the best rates for the plain and for the logit-adjusted scores. The first of `replicas` explores."""
     ladder = Ladder(trial, replicas, start)
-    keys = (SELECTED_BY, SELECTED_AFTER_SHIFT_BY)
-    for key in keys:
+    for key in (*KEYS, SELECTED_BY):  # the second one's trials may have brought up a rival for the first
         ladder.explore(key)
-    plain, shifted = (ladder.leader(key, replicas) for key in keys)
+    plain, shifted = (ladder.leader(key, replicas) for key in KEYS)
     if ladder.score(plain, SELECTED_BY, replicas).gain == -math.inf:
         return Outcome(None, None, False)
     is_inside = {plain - 1, plain + 1, shifted - 1, shifted + 1} <= ladder.tried
@@ -63,29 +63,35 @@ class Ladder:
         self.ended: dict[int, set[int]] = {}  # the replicas that have had the whole budget
 
     def explore(self, key: str) -> None:
-        best_early = self.scan(key, min(STAGES))
-        if not self.ended or self.has_hope(best_early, key, self.first):
-            self.score(best_early, key, self.first)
+        for rung in self.peaks(key, min(STAGES))[:MOST_PEAKS]:
+            if not self.ended or self.has_hope(rung, key, self.first):
+                self.score(rung, key, self.first)
         if self.score(self.leader(key, self.first), key, self.first).gain <= 0:  # some rate may learn late
-            self.scan(key, 1)
+            self.peaks(key, 1)
         self.climb(key, self.first)
         self.score(self.leader(key, self.first), key, self.replicas)
         self.climb(key, self.replicas)
 
-    def scan(self, key: str, share: float) -> int:
-        """Widens a coarse grid until its best rung lies inside it and has learned something. Returns that rung."""
-        scores = {rung: self.score(rung, key, self.first, share) for rung in (0, -2, 2)}
-        while True:
-            best = max(scores, key=scores.__getitem__)
-            beyond = [rung for rung in (best - 2, best + 2) if rung not in scores and abs(rung) <= FURTHEST_RUNG]
-            if scores[best].gain == 0:
-                edges = [rung for rung in (max(scores), min(scores)) if scores[rung].gain == 0]
-                outside = [rung + 2 if rung > 0 else rung - 2 for rung in edges]
-                beyond = [rung for rung in outside if abs(rung) <= FURTHEST_BLIND_RUNG]
-            if not beyond:
-                return best
-            for rung in beyond:
-                scores[rung] = self.score(rung, key, self.first, share)
+    def peaks(self, key: str, share: float) -> list[int]:
+        """Scans every second rung, and returns those that beat their neighbours, the best first."""
+        rungs = [0, -2, 2]
+        while open_ends := [rung for rung in (min(rungs), max(rungs)) if self.is_open(rung, rungs, share)]:
+            rungs += [rung + 2 if rung > 0 else rung - 2 for rung in open_ends]
+        scores = {rung: self.score(rung, key, self.first, share) for rung in rungs}
+        ranked = sorted(rungs, key=scores.__getitem__, reverse=True)
+        return [rung for place, rung in enumerate(ranked) if not {rung - 2, rung + 2} & set(ranked[:place])]
+
+    def is_open(self, end: int, rungs: Sequence[int], share: float) -> bool:
+        """Whether a scan goes on past this end. It does until the end clearly trails, as a second peak may follow."""
+        for key in KEYS:
+            scores = {rung: self.score(rung, key, self.first, share) for rung in rungs}
+            best = max(scores.values())
+            if scores[end] == best and abs(end) < FURTHEST_RUNG:
+                return True
+            keeps_up = scores[end].gain > -math.inf and _keeps_up(scores[end], best, min(STAGES))
+            if keeps_up and abs(end) < FURTHEST_LEVEL_RUNG:
+                return True
+        return False
 
     def climb(self, key: str, replicas: Sequence[int]) -> None:
         """Gives the leader's rivals the whole budget on `replicas`, until it has none left."""
@@ -119,11 +125,10 @@ class Ladder:
     def has_hope(self, rung: int, key: str, replicas: Sequence[int]) -> bool:
         """Whether the first replica keeps up, stage by stage, with the leader's mean over `replicas`."""
         leader = self.leader(key, replicas)
-        for share, allowed in STAGES.items():
-            ahead = self.score(leader, key, replicas, share).gain
-            if self.score(rung, key, self.first, share).gain < ahead - max(NOISE, allowed * ahead):
-                return False
-        return True
+        return all(
+            _keeps_up(self.score(rung, key, self.first, share), self.score(leader, key, replicas, share), share)
+            for share in STAGES
+        )
 
     def leader(self, key: str, replicas: Sequence[int]) -> int:
         """The best of the rungs that have had the whole budget on `replicas`."""
@@ -143,6 +148,10 @@ class Ladder:
         if share == 1:
             self.ended.setdefault(rung, set()).update(replicas)
         return [score_of(rows, key) for rows in self.trial(rate_at(self.start, rung), share, replicas)]
+
+
+def _keeps_up(score: Score, ahead: Score, share: float) -> bool:
+    return score.gain >= ahead.gain - max(NOISE, STAGES[share] * ahead.gain)
 
 
 def rate_at(start: float, rung: int) -> float:

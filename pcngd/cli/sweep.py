@@ -211,6 +211,9 @@ def _sum_up(root: Path, statuses: dict[str, int]) -> int:
     failures = {label: status for label, status in statuses.items() if status}
     say(f"\n{len(statuses) - len(failures)} of {len(statuses)} runs are done, in {root}")
     if len(failures) < len(statuses):
+        from pcngd.report.answer import answer  # only now, since it imports pandas
+
+        say(f"\n{answer(root)}\n")
         # The interpreter's own path: a .venv that the runner made is not on the PATH.
         command = [sys.executable, "-m", "pcngd"]
         say(f"The full report: {shlex.join([*command, 'report', str(root.absolute())])}")
