@@ -1,15 +1,5 @@
 # The contestants on domains. Each gets three values of its own setting, if it has one, and a search of the rate at each.
 
-here=$experiments/..
-# shellcheck source=pcngd/shell/python.sh
-. "$here/pcngd/shell/python.sh"
-
-python_module() {
-    [[ " ${options[*]} " != *" --dry-run "* ]] || return 0
-    find_python "$here/requirements.txt"
-    PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" -m "$@" || exit
-}
-
 use_pacs_features() {
     local features=$FolderName/pacs.npz
     [ -e "$features" ] || python_module experiments.pacs_features "$DataFolder" "$features"

@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # FedAvg's rounds to 97% on MNIST, against whole-client batches, and the bytes that compression saves.
 # LR=auto seeks the highest recall, not the soonest 97%, so each row has its rate. LR="0.05 0.1 0.2" tries others.
-given=${LR:-}
 # shellcheck source=experiments/study.sh
 . "$(dirname -- "$0")/study.sh"
 
@@ -9,7 +8,7 @@ export Dataset=MNIST Architecture=MLP:200x200 Imbalance=none Algorithm=FedAvg
 
 # The partition, BS, LR, the budget in rounds, the rounds between measurements, and options.
 row() {
-    BS=$2 LR=${given:-$3} sweep --clients 100 --participation 0.1 --partition "$1" --rounds "$4" --measure-every "$5" \
+    BS=$2 LR=${given_rates:-$3} sweep --clients 100 --participation 0.1 --partition "$1" --rounds "$4" --measure-every "$5" \
         --tau-threshold 0.97 --gradient-sample 0 "${@:6}"
 }
 

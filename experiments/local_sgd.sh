@@ -2,7 +2,7 @@
 # Stich's experiment: the steps that Local SGD needs to come near the optimum of logistic regression on w8a.
 # DataFolder must hold libsvm/w8a. LR=auto seeks recall, not a low objective, so each cell has its rate, which is η/2.
 # Replica 1 chose them, and is left out since its luck would count. Replicas="1 1" LR="1 2 4" tries others.
-given=${LR:-} Replicas=${Replicas:-2 4}
+Replicas=${Replicas:-2 4}
 # shellcheck source=experiments/study.sh
 . "$(dirname -- "$0")/study.sh"
 
@@ -11,7 +11,7 @@ decay=4.020181310177089e-05  # 2/n
 
 # K, H, LR, and the budget in steps.
 cell() {
-    LR=${given:-$3} sweep --define "$experiments/w8a.py" --clients "$1" --local-steps "$2" --steps "$4" \
+    LR=${given_rates:-$3} sweep --define "$experiments/w8a.py" --clients "$1" --local-steps "$2" --steps "$4" \
         --weight-decay $decay --measure-every $(($4 / 64)) --gradient-sample 0
 }
 

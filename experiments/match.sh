@@ -10,6 +10,7 @@ steps=2000 second_stage=400
 [ "$size" = cpu ] || Architecture=ResNet32 GF=8 BS=120 steps=20000 second_stage=4000
 
 for name in ${Rows:-$ROWS}; do
-    row "$name" --valid-from none --momentum 0.9 --schedule cosine --augment --steps $steps \
+    case $name in mixup-drw | crt | PCNSGD*) known_rate=0.03 ;; *) known_rate=0.01 ;; esac
+    LR=${given_rates:-auto:$known_rate} row "$name" --valid-from none --momentum 0.9 --schedule cosine --augment --steps $steps \
         --measurements 0 --even-measurements 10 --train-sample 1000 --gradient-sample 0
 done

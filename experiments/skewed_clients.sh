@@ -11,11 +11,8 @@ recipe=(--clients 20 --partition dirichlet:0.3 --participation 0.5 --rounds $rou
 settings="loss=cross-entropy|balanced-softmax prox-mu=0.01|0.1|1"
 
 # Under every rule, a client sees about as many examples in a round as the average client holds.
-Algorithm="FedAvg FedProx SCAFFOLD" Vary=$settings LR=auto:0.1 sweep "${recipe[@]}" --local-steps 15
-Algorithm=FedAvg LR=auto:0.1  sweep "${recipe[@]}" --local-steps 15 --local-rule SGD+O
-Algorithm=FedAvg LR=auto:0.01 sweep "${recipe[@]}" --local-steps 15 --local-rule PCNSGD+O
-Algorithm=FedPCN LR=auto:0.1 BS=750 sweep "${recipe[@]}"
-
-# The search sees one replica. For these it can pick 0.3, where others diverge, so they also get the next rate down.
-Algorithm="FedAvg FedProx" Vary=$settings LR=0.1 sweep "${recipe[@]}" --local-steps 15
-Algorithm=FedAvg LR=0.1 sweep "${recipe[@]}" --local-steps 15 --local-rule SGD+O
+Algorithm="FedAvg FedProx" Vary=$settings search_from 0.1  "${recipe[@]}" --local-steps 15
+Algorithm=SCAFFOLD Vary=${settings%% *}   search_from 0.03 "${recipe[@]}" --local-steps 15
+Algorithm=FedAvg                          search_from 0.1  "${recipe[@]}" --local-steps 15 --local-rule SGD+O
+Algorithm=FedAvg                          search_from 0.01 "${recipe[@]}" --local-steps 15 --local-rule PCNSGD+O
+Algorithm=FedPCN BS=750                   search_from 0.3  "${recipe[@]}"

@@ -10,6 +10,7 @@ size=${2:-cpu}
 if [[ ${1:--} = -* || $size != [cg]pu ]]; then
     echo "usage: $0 DataFolder [cpu|gpu] [options]" >&2 && exit 2
 fi
+given_rates=${LR:-}
 export DataFolder=$1 Seed=2023 Architecture=CNN LR=${LR:-auto} GF=0 DP=0
 export FolderName=${FolderName:-Results/$(basename "$0" .sh)$([ "$size" = cpu ] || echo -gpu)}
 options=(--wandb off --device "$([ "$size" = cpu ] && echo cpu || echo cuda)" "${@:3}")
@@ -21,4 +22,19 @@ sweep() {
     # shellcheck disable=SC2086
     "$experiments/../PythonRunManager.sh" ${Replicas:-1 3} "$@" "${options[@]}" || failed=$?
     [ $failed -le 1 ] || exit
+}
+
+# search_from RATE [options]: a sweep whose search starts at the rate that is known from earlier runs.
+search_from() {
+    LR=${given_rates:-auto:$1} sweep "${@:2}"
+}
+
+# Runs a module of the checkout, but not in a dry run.
+python_module() {
+    [[ " ${options[*]} " != *" --dry-run "* ]] || return 0
+    local here=$experiments/..
+    # shellcheck source=pcngd/shell/python.sh
+    . "$here/pcngd/shell/python.sh"
+    find_python "$here/requirements.txt"
+    PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH} "$PYTHON" -m "$@" || exit
 }

@@ -11,10 +11,14 @@ recipe=(--define "$experiments/variants.py" --momentum 0.9 --schedule cosine --a
         --even-measurements 8 --train-sample 1000 --gradient-sample 0)
 
 Replicas="1 1"
-Algorithm="SGD+O PCNSGD+O Tempered+O Thirds+O Bisection-batch+O" sweep "${recipe[@]}"
-Algorithm=Tempered LR=auto:0.003 sweep "${recipe[@]}"  # from the usual start, its search is trapped at 0.03
-Algorithm="ClassMomentum ClassMomentum+O" sweep "${recipe[@]}" --momentum 0
-Algorithm=PCNSGD+O sweep "${recipe[@]}" --first-rule SGD --first-steps $((steps * 3 / 5))
+Algorithm="SGD+O Bisection-batch+O"       search_from 0.01  "${recipe[@]}"
+Algorithm="PCNSGD+O Thirds+O"             search_from 0.03  "${recipe[@]}"
+Algorithm="Tempered Tempered+O"           search_from 0.003 "${recipe[@]}"
+Algorithm="ClassMomentum ClassMomentum+O" search_from 0.1   "${recipe[@]}" --momentum 0
+Algorithm=PCNSGD+O                        search_from 0.01  "${recipe[@]}" --first-rule SGD --first-steps $((steps * 3 / 5))
 
 # The variant that did best in both macro recall and the worst class meets the match's leaders, on fresh seeds.
-Replicas="2 4" Algorithm="SGD+O PCNSGD+O Tempered+O" sweep "${recipe[@]}"
+Replicas="2 4"
+Algorithm=SGD+O      search_from 0.01  "${recipe[@]}"
+Algorithm=PCNSGD+O   search_from 0.03  "${recipe[@]}"
+Algorithm=Tempered+O search_from 0.003 "${recipe[@]}"

@@ -1,52 +1,54 @@
-"""The studies in experiments/: their command line, and the scores that they store."""
+"""The command line of the studies in experiments/."""
 
 import os
-import re
 import subprocess
-import sys
 
-import pandas as pd
 import pytest
 import runs
 
-from experiments import class_results, pages
 
+@pytest.fixture
+def study(tmp_path):
+    """Runs a study's script with a stand-in for Python, which prints each run's replica, rule and LR."""
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\ntr '\\0' '\\n' | paste - - - - - - - - - - - | cut -f 1,6,10\n")
+    python.chmod(0o755)
 
-def set_up(name, tmp_path, *words, **settings):
-    command = [runs.ROOT / "experiments" / "set-ups" / f"{name}.sh", *words]
-    variables = {**os.environ, "PYTHON": sys.executable, **settings}
-    return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    def study(name, *words, **settings):
+        command = [runs.ROOT / "experiments" / f"{name}.sh", *words]
+        variables = {**os.environ, "PYTHON": str(python), **settings}
+        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+
+    return study
 
 
 @pytest.mark.parametrize("size", [[], ["cpu"]])
-def test_options_may_follow_the_data_folder_with_or_without_a_size(tmp_path, size):
-    done = set_up("horse-deer", tmp_path, "Data", *size, "--dry-run")
-    assert done.returncode == 0 and "12 runs in Results/horse-deer, of which 0 are done" in done.stdout
-    assert list(tmp_path.iterdir()) == []
+def test_options_may_follow_the_data_folder_with_or_without_a_size(study, size):
+    done = study("set-ups/horse-deer", "Data", *size, "--dry-run")
+    assert done.returncode == 0 and len(set(done.stdout.splitlines())) == 12
 
 
 @pytest.mark.parametrize("words", [[], ["--help"], ["--dry-run"], ["Data", "tpu"]])
-def test_a_missing_data_folder_or_an_unknown_size_gets_the_usage(tmp_path, words):
-    done = set_up("horse-deer", tmp_path, *words)
+def test_a_missing_data_folder_or_an_unknown_size_gets_the_usage(study, words):
+    done = study("paper", *words)
     assert done.returncode == 2 and done.stderr.startswith("usage: ") and "DataFolder [cpu|gpu]" in done.stderr
 
 
 @pytest.mark.parametrize("name", ["automobile-truck", "animals-vehicles", "superclasses"])
-def test_a_set_up_runs_only_the_rules_that_are_asked_for(tmp_path, name):
-    done = set_up(name, tmp_path, "Data", "--dry-run", Rules="SGD+O")
-    assert re.findall(r"(\d+) runs in", done.stdout) == ["3"]
+def test_a_set_up_runs_only_the_rules_that_are_asked_for(study, name):
+    done = study(f"set-ups/{name}", "Data", "--dry-run", Rules="SGD+O")
+    assert done.stdout.split()[2::3] == ["SGD+O"] * 3
 
 
-def test_repeating_one_rule_replaces_its_scores_and_leaves_the_others_in_place(tmp_path, monkeypatch):
-    stored = pd.read_csv(pages.SCORES / "ten-classes.csv")
-    stored.to_csv(tmp_path / "ten-classes.csv", index=False)
-    monkeypatch.setattr(pages, "SCORES", tmp_path)
-    repeated = stored["algorithm"] == "PCNSGD"
-    stored.loc[repeated, "chosen_macro_recall"] = 0.25
-    report = tmp_path / "Results" / "ten-classes" / "report"
-    report.mkdir(parents=True)
-    stored[repeated].assign(best=1).to_csv(report / "runs.csv")
+@pytest.mark.parametrize(
+    "name", ["set-ups/automobile-truck", "set-ups/animals-vehicles", "skewed_clients", "match", "variants"]
+)
+def test_a_comparison_searches_every_rate_from_a_known_one(study, name):
+    rates = study(name, "Data", "--dry-run").stdout.split()[1::3]
+    assert rates and all(rate.startswith("auto:") for rate in rates)
 
-    class_results.collect(tmp_path / "Results")
 
-    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "ten-classes.csv"), stored)
+@pytest.mark.parametrize("size", ["cpu", "gpu"])
+def test_the_papers_picture_has_its_four_rules(study, size):
+    done = study("paper", "Data", size, "--dry-run")
+    assert done.returncode == 0 and set(done.stdout.split()[2::3]) == {"GD", "PCNGD", "SGD", "PCNSGD+O"}

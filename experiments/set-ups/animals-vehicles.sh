@@ -4,8 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR10 Imbalance=60 BS=64
-classes=(--classes "2+3+4+5+6+7,0+1+8+9")
-compare "${classes[@]}"
-
-add_rates SGD 0.1 "${classes[@]}"  # the search gives it an unstable rate, for its lucky peaks
-add_rates PCNSGD "0.3 1 3" "${classes[@]}"  # the search stays among small rates, which all end at chance
+compare "SGD:0.1 SGD+O:0.01 PCNSGD:1 PCNSGD+O:0.1" --classes "2+3+4+5+6+7,0+1+8+9"

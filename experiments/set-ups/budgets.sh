@@ -1,15 +1,26 @@
-# How the rules are compared on each of the authors' set-ups. Arguments are the options that make the data.
-# On a CPU, Rules="SGD SGD+O" runs only those.
+# How the rules are compared on each of the authors' set-ups. On a CPU, Rules="SGD SGD+O" runs only those.
 
 # shellcheck source=experiments/study.sh
 . "$(dirname -- "${BASH_SOURCE[0]}")/../study.sh"
 
 cheap_measures=(--train-sample 1000 --gradient-sample 0)
 
+# search_each "RULE:RATE ..." [options]: searches each rule's rate, starting from the one that is known for it.
+search_each() {
+    local pair
+    for pair in $1; do
+        if [[ " ${Rules:-${pair%:*}} " = *" ${pair%:*} "* ]]; then
+            Algorithm=${pair%:*} search_from "${pair#*:}" "${@:2}"
+        fi
+    done
+}
+
+# compare "RULE:RATE ..." [the options that make the data]. No rates are known for the GPU's networks.
 compare() {
+    local known_rates=$1
+    shift
     if [ "$size" = cpu ]; then
-        Algorithm=${Rules:-SGD SGD+O PCNSGD PCNSGD+O} sweep --steps 2000 --measurements 16 --even-measurements 8 \
-            "${cheap_measures[@]}" "$@"
+        search_each "$known_rates" --steps 2000 --measurements 16 --even-measurements 8 "${cheap_measures[@]}" "$@"
     else
         for network in "CNN 0" "VGG16 16" "ResNet18 16"; do
             read -r Architecture GF <<<"$network"
@@ -18,12 +29,5 @@ compare() {
             FolderName=$FolderName-whole-set Algorithm="GD PCNGD BISECTION" BS=1024 sweep --steps 3000 \
                 --measurements 60 --even-measurements 40 "$@"
         done
-    fi
-}
-
-# add_rates RULE "RATES" [options], where the CPU's search chose badly for that rule.
-add_rates() {
-    if [[ $size = cpu && " ${Rules:-$1} " = *" $1 "* ]]; then
-        Rules=$1 LR=$2 compare "${@:3}"
     fi
 }

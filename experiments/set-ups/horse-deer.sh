@@ -4,4 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR10 Imbalance=7 BS=64
-compare --classes horse,deer --measurements 40
+compare "SGD:0.03 SGD+O:0.03 PCNSGD:1 PCNSGD+O:0.1" --classes horse,deer --measurements 40

@@ -4,4 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR100 Imbalance=95.426 BS=200
-compare --tau-threshold 0.15
+compare "SGD:0.1 SGD+O:0.1 PCNSGD:0.03 PCNSGD+O:0.03" --tau-threshold 0.15

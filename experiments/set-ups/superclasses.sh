@@ -4,7 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR100 Imbalance=21.93 BS=60
-problem=(--classes superclasses --tau-threshold 0.15)
-compare "${problem[@]}"
-
-add_rates SGD 0.03 "${problem[@]}"  # the search gives it a rate at which only the first replica trains well
+compare "SGD:0.03 SGD+O:0.03 PCNSGD:0.1 PCNSGD+O:0.03" --classes superclasses --tau-threshold 0.15

@@ -4,4 +4,4 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR10 Imbalance=99.229 BS=60
-compare --tau-threshold 0.3
+compare "SGD:0.03 SGD+O:0.03 PCNSGD:0.1 PCNSGD+O:0.1" --tau-threshold 0.3
