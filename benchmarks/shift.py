@@ -225,7 +225,7 @@ def real(folder: str, seed: int) -> Iterator[Row]:
         return estimate(sides, domains.classes, seed, MOST_EXAMPLES, noise_floor=False)
 
     def colored(a: float, b: float, seed: int = seed, **options: Any) -> Shift:
-        return measured("ColoredMNIST", seed, train_domains=[a], test_domains=[b], **options)
+        return measured("ColoredMNIST", seed, train_domains=str(a), test_domains=str(b), **options)
 
     def row(name: str, shift: Shift, target: str, met: bool) -> Row:
         values = shift.diversity, shift.correlation, shift.correlation_detection_limit
