@@ -44,7 +44,7 @@ class DomainTrainer(Trainer[DomainBatch]):
         sampler = whole_set if self.takes_whole_set else Sampler("equal_shares", _equal_shares)
         self.batches = Batches(self.grouped, sampler, self.options.BS, self.seed)
         self.steps_per_epoch = self.batches.steps
-        self.budget = self.options.epochs * self.batches.steps if self.options.steps is None else self.options.steps
+        self.budget = self.budget_in_steps()
         self.optimiser = Optimiser([*self.parameters, *self._start_objective()], self.options)
 
     def draw_batch(self) -> DomainBatch:

@@ -117,6 +117,15 @@ def test_an_edit_to_a_formula_changes_a_local_rules_step(data, edit_formula, nam
     assert close(alone, after(data, 3, algorithm=rule, LR=0.01))
 
 
+@pytest.mark.parametrize("edit", [tempered, against_the_mean_norm])
+def test_fedpcn_stays_pcngd_when_their_formula_is_edited(data, edit_formula, edit):
+    options = {"algorithm": "FedPCN", "clients": 4, "partition": "dirichlet:0.5", "BS": 99}
+    before = after(data, 2, **options)
+    edit_formula("unit_norm", edit)
+    edited = after(data, 2, **options)
+    assert close(edited, after(data, 2, algorithm="PCNGD")) and not close(edited, before)
+
+
 @pytest.fixture
 def edit_formula(monkeypatch):
     """As if the body had been edited in CodeBlocks.py, with its decorator left in place."""

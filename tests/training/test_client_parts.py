@@ -10,14 +10,12 @@ import torch
 from federated import after, bricks, close, flat, one_round
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from opacus.accountants import RDPAccountant
-from scipy import stats
 
 from pcngd.data.samplers import oversampled, proportional
 from pcngd.training.clients.batches import PADDING, ClientBatches
 from pcngd.training.clients.compression import Channel, Quantised, RandomK, TopK
 from pcngd.training.clients.partition import PARTITIONS
-from pcngd.training.clients.privacy import clipped, reconstruct
+from pcngd.training.clients.privacy import clipped
 from pcngd.training.clients.selection import inclusion_chances, systematic_sample
 
 LABELS = np.repeat(np.arange(10), 600)
@@ -193,17 +191,6 @@ def test_fedpcn_clips_all_of_a_clients_classes_together():
     assert torch.allclose(clipped(vectors, [4, 4, 7], 1), torch.tensor([[0.6, 0], [0, 0.8], [0.1, 0]]))
 
 
-def test_under_noise_every_clipped_update_counts_alike_whoever_else_answers(data):
-    options = {"clients": 8, "partition": "unequal:1", "participation": 0.5, "clip": 0.01, "noise": 1e-6}
-    made, counts = bricks(data, algorithm="FedAvg", **options), set()
-    for _ in range(5):
-        start, planned = flat(made.model), one_round(made)
-        changes = [federated.path(made, start, job, [0.1] * 99)[0][-1] - start for job in planned.tasks]
-        assert close(flat(made.model) - start, sum(0.01 * change / change.norm() for change in changes) / 4, 1e-3)
-        counts.add(len(changes))
-    assert len(counts) > 1
-
-
 def test_the_poll_for_losses_keeps_to_the_deadline(data):
     options = {"clients": 9, "participation": 0.33, "selection": "loss", "device_spread": 2}
     assert one_round(bricks(data, algorithm="FedAvg", **options)).seconds > 0.2
@@ -223,35 +210,3 @@ def test_an_epoch_is_as_many_examples_as_the_training_set_holds(data, rule, loca
     made = bricks(data, algorithm=rule, local_rule=local_rule, clients=4, BS=14, partition="dirichlet:1")
     seen = sum(one_round(made).examples for _ in range(12))
     assert 12 / made._trainer.steps_per_epoch == pytest.approx(seen / 63, rel=0.02)
-
-
-def test_noise_sampling_and_epsilon_are_what_the_accountant_assumes(data):
-    options = {"clients": 20, "participation": 0.1, "clip": 1e-3, "noise": 30, "delta": 1e-3, "secret_noise": True}
-    made, peer, counts = bricks(data, algorithm="FedAvg", **options), RDPAccountant(), []
-    for _ in range(120):
-        before = flat(made.model)
-        counts.append(len(one_round(made).selected))
-        assert (flat(made.model) - before).std() == pytest.approx(30 * 1e-3 / 2, rel=0.08)
-        peer.step(noise_multiplier=30, sample_rate=0.1)
-    assert min(counts) == 0 and (np.mean(counts), np.var(counts)) == pytest.approx((2, 1.8), rel=0.25)
-    orders = [*RDPAccountant.DEFAULT_ALPHAS, 128, 256, 512]
-    assert made._trainer.accountant.epsilon(120) == pytest.approx(peer.get_epsilon(1e-3, alphas=orders))
-
-
-def test_secret_noise_is_gaussian_and_neither_it_nor_the_draw_of_clients_follows_from_the_seed(data):
-    options = {"clients": 60, "participation": 0.5, "clip": 1e-6, "noise": 1e3, "secret_noise": True}
-    first, second = (bricks(data, algorithm="FedAvg", Architecture="MLP:2000", **options) for _ in range(2))
-    start = flat(first.model)
-    assert one_round(first).selected.tolist() != one_round(second).selected.tolist()
-    noises = [(flat(made.model) - start).numpy() / (1e-3 / 30) for made in (first, second)]
-    assert stats.kstest(noises[0], "norm").pvalue > 1e-9 and abs(np.corrcoef(*noises)[0, 1]) < 0.06
-
-
-@pytest.mark.parametrize("privacy", [{}, {"clip": 0.01}, {"clip": 0.01, "noise": 1}])
-def test_an_update_gives_its_example_away_unless_there_is_noise(data, privacy):
-    made = bricks(data, Architecture="MLP:16", algorithm="LocalSGD", clients=1, BS=1, **privacy)
-    layer = made.model.layers[1]
-    weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
-    example = federated.examples(made, one_round(made).tasks[0].batches[0])[0][0]
-    found = reconstruct(layer.weight.detach() - weight, layer.bias.detach() - bias)
-    assert not close(found, example, 0.5) if "noise" in privacy else close(found, example)

@@ -17,12 +17,20 @@ import torch
 import MainBlock
 
 SMALL = {"classes": "0,1,2", "majority": 40, "imbalance": 4, "BS": 6, "clients": 5, "measure_every": 2}
+SEEDED = {"secret_noise=false": True}
 CASES = [
     {"algorithm": "FedAvg", "partition": "dirichlet:0.05", "compress": "topk:0.1", "compress_down": "topk:0.3"},
     {"algorithm": "FedAvg", "participation": 0.4, "selection": "loss", "compress": "quantize:4", "optimizer": "adam"},
     {"algorithm": "FedPCN", "partition": "shards:1", "compress": "topk:0.2", "failure_rate": 0.5, "momentum": 0.5},
     {"algorithm": "LocalSGD", "local_steps": 2, "schedule": "inverse", "horizon": 9, "average_iterates": True},
-    {"algorithm": "MinibatchSGD", "participation": 0.4, "clip": 0.1, "noise": 0.5, "compress_down": "randk:0.5"},
+    {
+        "algorithm": "MinibatchSGD",
+        "participation": 0.4,
+        "clip": 0.1,
+        "noise": 0.5,
+        "compress_down": "randk:0.5",
+        **SEEDED,
+    },
     {"algorithm": "FedAvg", "Architecture": "MLP:9", "DP": 0.2, "augment": True, "local_rule": "PCNSGD+R"},
     {"algorithm": "FedProx", "prox_mu": 0.5, "participation": 0.6, "compress": "topk:0.2", "failure_rate": 0.3},
     {"algorithm": "SCAFFOLD", "participation": 0.6, "compress": "quantize:3", "compress_down": "randk:0.3"},
@@ -89,7 +97,7 @@ def test_a_lost_process_ends_the_run_with_one_message_and_the_run_resumes(tmp_pa
         probe.bind(("127.0.0.1", 0))
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
     settings = SMALL | CASES[0] | {"algorithm": algorithm, "precision": "fp64"}
-    settings |= {"patience": 12 if fate == "frozen" else 600}
+    settings |= {"process_timeout": 12 if fate == "frozen" else 600}
     command = runs.command(tmp_path / "two", rounds=10**6, **settings)
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     first, second = (subprocess.Popen(command, env=os.environ | place | {"RANK": rank}, **pipes) for rank in "01")

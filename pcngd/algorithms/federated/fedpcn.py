@@ -28,16 +28,16 @@ class FedPCN(Federated):
 
     sends_class_gradients = True
 
-    def __init__(self, weights: Weighting | None = None) -> None:
+    def __init__(self, weights: Weighting) -> None:
         super().__init__()
-        self.weights = weights or (lambda groups: 1 / groups.norms.clamp(min=1e-12))
+        self.weights = weights
 
     def direction_from_classes(self, sums: Tensor, sizes: Tensor) -> Tensor:
-        import torch
-
         from pcngd.gradients.matrix import GradientMatrix
         from pcngd.gradients.weighting import weights_from
 
-        classes = torch.arange(len(sums), device=sums.device)
-        weights = weights_from(self.weights, GradientMatrix(sums, []), classes, sizes, sums.dtype)
+        present = sizes.nonzero().flatten()  # on the host, which then does not wait for the device
+        present_sizes = sizes[present].to(sums.device, non_blocking=True)
+        present = present.to(sums.device, non_blocking=True)
+        weights = weights_from(self.weights, GradientMatrix(sums, []), present, present, present_sizes, sums.dtype)
         return weights.to(sums.dtype) @ sums

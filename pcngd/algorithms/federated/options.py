@@ -119,9 +119,10 @@ class ClientOptions(Options):
         only=NOISY,
     )
     secret_noise: bool = option(
-        False,
+        True,
         "draw the privacy noise from the operating system, which is the default; "
         "with --no-secret-noise it follows from the seed, for debugging, and the run reports no ε",
+        named_in=None,  # `private` names the folder
         only=NOISY,
     )
 

@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -107,7 +107,7 @@ class ClientTrainer(Trainer[Round]):
         self.algorithms["algorithm"] = self.algorithm
         self.algorithm.start()
 
-    def counts_for_loss(self, job: Job) -> list[float]:
+    def counts_for_loss(self, job: Job) -> Sequence[float]:
         """A private run withholds the counts, and refuses a loss that misses them."""
         if self.is_private:
             return [math.nan] * len(job.data.names)
