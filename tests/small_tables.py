@@ -1,9 +1,16 @@
 """One small table, and ways to write and read it."""
 
+import re
+import shlex
+
+import pytest
 from runs import data_options
 
 from pcngd.data.prepare import prepare
+from pcngd.errors import BadInput
+from pcngd.runner.command_line import read_command_line
 
+ADVICE = re.compile(r"(?:--[a-z-]+[ =](?:'[^']*'|[^\s;']*[^\s;,.']) ?)+")  # the options in a message
 HEADER = ["amount", "city", "day", "size", "label"]
 CITIES, LABELS = ["Zürich", "New York", "Rome"], ["échec", "ok", "ok", "ok"]
 ROWS = [
@@ -37,3 +44,20 @@ def saved(folder, content):
 
 def read(folder, content, **options):
     return prepare(data_options({"Dataset": "Table", "DataFolder": saved(folder, content), **options}))
+
+
+def run(place, options="", dataset="Table"):
+    """The data of a command with these options, as a shell would pass them."""
+    words = ["1", "Results", dataset, "Linear", str(place), "0.1", "8", "0", "0", *shlex.split(options)]
+    return prepare(data_options(read_command_line(words, {})))
+
+
+def refusal(place, options="", dataset="Table"):
+    with pytest.raises(BadInput) as refused:
+        run(place, options, dataset)
+    return str(refused.value)
+
+
+def follow(place, message, options="", dataset="Table"):
+    """With the first options that the message advises."""
+    return run(place, f"{options} {ADVICE.search(message)[0]}", dataset)

@@ -10,9 +10,9 @@ SIGNATURES = {
     rb"\x93NUMPY": "a single numpy array (.npy)",
     rb"\x80[\x02-\x05]": "a Python pickle",
     rb"\x89HDF|.{512}\x89HDF": "an HDF5 file",
-    rb"MATLAB \d": "a MATLAB file (.mat)",
+    rb"MATLAB \d\.\d MAT-file": "a MATLAB file (.mat)",
     rb"SQLite format 3": "an SQLite database",
-    rb"ARROW1|FEA1|\xff\xff\xff\xff": "an Arrow or Feather file",
+    rb"(ARROW1|FEA1)\x00|\xff\xff\xff\xff": "an Arrow or Feather file",
     rb"Obj\x01": "an Avro file",
     rb"ORC[\x00-\x08\x0a\x11]": "an ORC file",
     rb"\$FL[23]@": "an SPSS file (.sav)",
@@ -22,7 +22,7 @@ SIGNATURES = {
     rb"%PDF-": "a PDF document",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II\*\x00|MM\x00\*": "an image",
     rb"\x28\xb5\x2f\xfd": "packed with zstd",
-    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar": "an archive (7z, rar or tar)",
+    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar *\x00": "an archive (7z, rar or tar)",
     rb"(?i)(\xef\xbb\xbf)?\s*<(\?xml|!doctype|html|table)": "an XML or HTML document",
 }
 

@@ -151,6 +151,16 @@ def test_arrays_keep_their_floats_and_order_text_labels_by_falling_count(tmp_pat
     assert next(iter(bricks.loaders[1]))[0].tolist() == x[6:].tolist()
 
 
+@pytest.mark.parametrize("names", [("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_X", "{}_y")])
+def test_arrays_go_by_their_usual_names(tmp_path, names):
+    sizes = {"train": 10, "val": 4, "test": 6}
+    arrays = {names[0].format(split): np.random.default_rng(n).random((n, 3)) for split, n in sizes.items()}
+    arrays |= {names[1].format(split): np.arange(n)[:, None] % 2 for split, n in sizes.items()}
+    np.savez(tmp_path / "a.npz", **arrays)
+    found = data(Dataset="Arrays", DataFolder=tmp_path / "a.npz")
+    assert [len(split.rows) for split in found.splits.values()] == [10, 4, 6]
+
+
 def test_the_real_data_sets_are_read(tmp_path):
     runs.unpack_shared(tmp_path, "cifar10", "cifar100", "mnist")
     cifar = data(Dataset="CIFAR10", DataFolder=tmp_path, imbalance=100)

@@ -1,31 +1,14 @@
 """The options that a message gives work when they are pasted after the command."""
 
 import re
-import shlex
 
 import numpy as np
 import pytest
-from runs import data_options
-from small_tables import HEADER, ROWS, changed, rewritten, saved, text
+from small_tables import ADVICE, HEADER, ROWS, changed, refusal, rewritten, run, saved, text
 
 from pcngd.data import limits
-from pcngd.data.prepare import prepare
-from pcngd.errors import BadInput
-from pcngd.runner.command_line import read_command_line
 
-OPTIONS = re.compile(r"(?:--[a-z-]+[ =](?:'[^']*'|[^\s;']*[^\s;,.']) ?)+")
 LIBSVM = "".join(f"{n % 2} 1:{n}\n" for n in range(20))
-
-
-def run(place, options="", dataset="Table"):
-    words = ["1", "Results", dataset, "Linear", str(place), "0.1", "8", "0", "0", *shlex.split(options)]
-    return prepare(data_options(read_command_line(words, {})))
-
-
-def refusal(place, options=""):
-    with pytest.raises(BadInput) as refused:
-        run(place, options)
-    return str(refused.value)
 
 
 def labelled(*labels):
@@ -66,7 +49,7 @@ PASTED = {
 def test_each_option_of_a_refusal_ends_it(tmp_path, case):
     content, options, classes = PASTED[case]
     place = saved(tmp_path, content)
-    advice = OPTIONS.findall(refusal(place, options))
+    advice = ADVICE.findall(refusal(place, options))
     assert [run(place, f"{options} {one}").names for one in advice] == classes
 
 
@@ -75,7 +58,7 @@ def test_each_option_of_a_refusal_ends_it(tmp_path, case):
 )
 def test_the_advised_header_line_is_the_header(tmp_path, header, line):
     place = saved(tmp_path, f"{header}\n{text(header=None)}")
-    assert OPTIONS.findall(refusal(place))[-1].strip() == f"--header-line {line}"
+    assert ADVICE.findall(refusal(place))[-1].strip() == f"--header-line {line}"
     assert run(place, f"--header-line {line}").counts == [18, 6]
 
 
@@ -117,7 +100,7 @@ def test_a_stray_label_gets_a_warning_whose_options_drop_or_merge_it(tmp_path, c
     assert re.search(
         r"!!! warning.*'y': 1 of 18 examples, first in \S+, line 4,.*1/3 of every step", warning, re.DOTALL
     )
-    assert [run(place, one).names for one in OPTIONS.findall(warning)] == [["no", "yes"], ["no", "yes+y"]]
+    assert [run(place, one).names for one in ADVICE.findall(warning)] == [["no", "yes"], ["no", "yes+y"]]
     assert "warning" not in capsys.readouterr().err
 
 
@@ -137,7 +120,7 @@ def test_a_stray_label_in_arrays_is_named_with_its_row(tmp_path, capsys):
     run(path, dataset="Arrays")
     warning = capsys.readouterr().err
     assert "first in y_train[21]" in warning
-    assert run(path, OPTIONS.findall(warning)[0], "Arrays").names == ["0", "1"]
+    assert run(path, ADVICE.findall(warning)[0], "Arrays").names == ["0", "1"]
 
 
 @pytest.mark.parametrize("missing", [np.nan, -100, "nan"])

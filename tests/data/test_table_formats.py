@@ -57,6 +57,8 @@ FORMATS = {
     .set_index("city")
     .assign(lists=[[1]] * 40)
     .to_parquet(),
+    "JSON lines": FRAME.to_json(orient="records", lines=True, date_format="iso"),
+    "JSON list": FRAME.to_json(orient="records", indent=2, date_format="iso"),
     "ARFF": arff(ROWS),
     "KEEL": arff(ROWS, [4, 0, 1, 2, 3], "@inputs amount, city, day, size\n@outputs label\n").replace("\n", "\r\n"),
 }
@@ -124,8 +126,25 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch, fo
         (arff(ROWS).replace("\n3418.75", "\nmuch"), "line 11, column 'amount'"),
         (workbook(data=(FRAME.replace(3418.75, "much"), {"startrow": 1})), "line 4, column 'amount'"),
         (workbook(data=(pd.DataFrame(), {})), "is empty"),
+        ('{"a": 1, "y": 0}\n{"a": 2, "y"\n', "line 2: this is no whole JSON"),
+        (FRAME.to_json(date_format="iso"), "is one JSON object"),
+        (b"SQLite format 3\0", "is an SQLite database"),
+        (FRAME.to_html(), "is an XML or HTML document"),
+        (zipped("x.npy", "y.npy"), "the Dataset Arrays reads"),
     ],
-    ids=["archive", "cut short", "sparse", "ARFF", "xlsx", "empty workbook"],
+    ids=[
+        "archive",
+        "cut short",
+        "sparse",
+        "ARFF",
+        "xlsx",
+        "empty workbook",
+        "JSON",
+        "columns",
+        "SQLite",
+        "HTML",
+        "npz",
+    ],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, cause):
     with pytest.raises(BadInput, match=cause):

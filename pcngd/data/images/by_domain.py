@@ -53,7 +53,9 @@ def _read(root: Path, options: DataOptions) -> Source:
             raise BadInput(
                 f"{domain} looks like a split, not a domain; arrange the images as <domain>/<split>/<class>."
             )
-    found = [folders.splits(domain) for domain in domains]
+    found = [folders.splits(domain, needs_train=False) for domain in domains]
+    if not any("train" in splits for splits in found):
+        raise BadInput(f"the domains in {root} have folders for splits, and none has a train/; add one.")
     for remark in folders.remarks():
         notice(remark)
     parts = {

@@ -34,9 +34,9 @@ class Folders:
             return []
         return [f"skipped, as no image in a class's folder: {some_of(list(map(str, self.skipped)))}."]
 
-    def splits(self, root: Path) -> dict[str, Labelled]:
+    def splits(self, root: Path, needs_train: bool = True) -> dict[str, Labelled]:
         """Of `<class>/`, `<split>/<class>/` or `<class>/<split>/`."""
-        if split_folders := self._split_folders(root):
+        if split_folders := self._split_folders(root, needs_train):
             return {split: self._classes(folder) for split, folder in split_folders.items()}
         images = self._classes(root)
         inner = {path: path.parent.parts[len(root.parts) + 1 :][:1] for path in images}
@@ -50,7 +50,7 @@ class Folders:
         self._check_depth(root, {(images[path], folder) for path, folder in inner.items()})
         return {"train": images}
 
-    def _split_folders(self, root: Path) -> dict[str, Path]:
+    def _split_folders(self, root: Path, needs_train: bool) -> dict[str, Path]:
         entries = self.entries(root)
         named = [path for path in entries if path.is_dir() and split_in(path.name)]
         # Beside `car` and `plane`, a folder `train` that holds images is a class, and so is `test_tube`.
@@ -60,7 +60,7 @@ class Folders:
         if not (with_classes or set(plain) & set(nested) or len(nested) > 1 or len(plain) == len(entries) > 1):
             return {}
         folders = named_splits([path for path in named if path in with_classes + plain + nested])
-        if "train" not in folders:
+        if needs_train and "train" not in folders:
             raise BadInput(
                 f"{next(iter(folders.values()))} looks like a split, but there is no train/ beside it; {self.how}."
             )
