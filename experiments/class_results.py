@@ -40,17 +40,8 @@ WORST_RECALL_GOAL = 0.3
 
 def collect(results: Path) -> None:
     """From the studies that have a folder there."""
-    columns = [
-        "algorithm",
-        "LR",
-        "shifted_LR",
-        "replica",
-        "chosen_step",
-        *RECALLS,
-        *ON_VALIDATION,
-        "recall_drop",
-        "tau",
-    ]
+    columns = ["algorithm", "LR", "shifted_LR", "replica", "chosen_step", "recall_drop", "tau"]
+    columns += [*RECALLS, *ON_VALIDATION]
     for name in [*SET_UPS, WHOLE_SET]:
         if (results / name).exists():
             replace_scores(name, best_runs(results / name)[columns], "algorithm")
@@ -62,13 +53,8 @@ def collect(results: Path) -> None:
 
 def match_curves(folder: Path) -> pd.DataFrame:
     """Of the winners' runs on all examples. These have no validation data, so `valid_macro` is their trials'."""
-    keys = [
-        "valid/macro_recall",
-        "test/macro_recall",
-        "test/recall",
-        "shifted/test_macro_recall",
-        "shifted/test_recall",
-    ]
+    keys = ["valid/macro_recall", "test/macro_recall", "test/recall"]
+    keys += ["shifted/test_macro_recall", "shifted/test_recall"]
     rows = pcngd.load_results(folder, keys).rename(columns={"SampleIndex": "replica"})
     rows = rows.set_index(["replica", "step"])
     final = rows[rows["valid_from"] == "none"]
