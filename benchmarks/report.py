@@ -12,19 +12,22 @@ from pathlib import Path
 
 import numpy as np
 
-from pcngd.config.training import LOSSES
+from CodeBlocks import LOSSES
 from pcngd.measures.measurer import MOST, log_spaced
 from pcngd.store.files import METRICS
 from pcngd.store.migrations import ALGORITHMS
 from tests.synthetic_runs import write_run
 
-STEPS, REPLICAS = 2000, 5
-MOST_SECONDS, MOST_GROWTH = 30, 12
+STEPS = 2000
+REPLICAS = 5
+MOST_SECONDS = 30
+MOST_GROWTH = 12
 
 
 def write_sweep(root: Path, runs: int, classes: int, problems: int, methods: int) -> int:
     """More runs mean a finer grid of learning rates. Returns the bytes of measurements that the report must read."""
-    names, measured = [f"kind {number}" for number in range(classes)], sorted({0, STEPS} | log_spaced(MOST, STEPS))
+    names = [f"kind {number}" for number in range(classes)]
+    measured = sorted({0, STEPS} | log_spaced(MOST, STEPS))
     kinds = list(islice(product(LOSSES, ALGORITHMS["classes"]), methods))
     rates = np.geomspace(0.001, 1, math.ceil(runs / (problems * methods * REPLICAS))).tolist()
     grid = product(rates, range(1, REPLICAS + 1), range(problems), kinds)
@@ -32,7 +35,8 @@ def write_sweep(root: Path, runs: int, classes: int, problems: int, methods: int
     size = 0
     for index, (rate, replica, problem, (loss, rule)) in enumerate(islice(grid, runs)):
         # A few different files, linked many times: 2,000 runs of 100 classes would fill 30 GB.
-        score, linked = 0.6 + index % 11 / 40, index >= 11
+        score = 0.6 + index % 11 / 40
+        linked = index >= 11
         folder = write_run(
             root, replica, valid=score, test=score, names=names, measured=measured, metrics=b"" if linked else None,
             algorithm=rule, loss=loss, LR=rate, imbalance=10 + problem,

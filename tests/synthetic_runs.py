@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import CodeBlocks
+import pcngd
 from pcngd.runner.command_line import command_for
 from pcngd.runner.config import described
 from pcngd.runner.naming import run_path
@@ -37,7 +38,7 @@ def write_run(
     config = {"format": files.FORMAT, **described(settings, CodeBlocks.definitions()), "budget": measured[-1]}
     config |= {"classes": list(names), "class_counts": counts, "data_fingerprint": f"{settings.data.Dataset}{counts}"}
     config["data_path"] = None if settings.data.reader.is_published else settings.data.DataFolder
-    config["command"] = command_for(settings)
+    config |= {"command": command_for(settings), "began_with": pcngd.__version__, "definitions": {}, "likeness": {}}
     if metrics is None:
         rows = made_up_rows(len(names), measured, valid, test, settings.training.BS, replica)
         edit(rows)

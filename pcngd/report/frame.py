@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from pcngd.errors import BadInput
-from pcngd.report.metrics import CLASSES, CLIENTS, EPSILON, TEST_DOMAINS, TRAIN_DOMAINS
+from pcngd.report.metrics import CLASSES, CLIENTS, TEST_DOMAINS, TRAIN_DOMAINS
 from pcngd.report.runs import DAMAGED, Run
 from pcngd.report.sweep import load
 from pcngd.store import files
@@ -39,10 +39,11 @@ def load_results(
           leaves out are here too, except damaged ones, which get a warning.
 
     Example:
-        The learning curve of each method at its best setting, averaged over the replicas::
+        Each method's learning curve at its best setting, averaged over the replicas of a sweep in `Results`::
 
             frame = pcngd.load_results("Results", ["test/macro_recall"])
             curves = frame[frame["best"]].groupby(["method", "step"])["test/macro_recall"].mean()
+            curves.unstack("method").plot()
     """
     if isinstance(measures, str):
         measures = [measures]
@@ -79,6 +80,4 @@ def _measurements(run: Run, wanted: set[str] | None) -> Iterable[Row]:
     for row in files.read_metrics(run.folder):
         if run.counts and row["step"] > run.metrics.steps[-1]:
             break  # the rest belongs to an unfinished extension
-        if not run.config.get("private"):
-            row.pop(EPSILON, None)
         yield {key: value for key, value in row.items() if wanted is None or key in wanted}

@@ -6,17 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from pcngd import scores
 from pcngd.report.statistics import Array, mean_of_known, peak
 from pcngd.store.dynamics import rarest
 from pcngd.store.files import METRICS
 from pcngd.store.measures import RECALL_LEVELS, SELECTED_BY, SPLITS, Row
-
-SCORE_TITLES = {
-    "macro_recall": "macro recall",
-    "accuracy": "accuracy",
-    "macro_average_precision": "macro AP",
-    "macro_roc_auc": "macro ROC AUC",
-}
 
 Config = dict[str, Any]
 # The lists of names in config.json.
@@ -46,7 +40,7 @@ class Column:
 
 
 CURVES = {
-    **{f"{split}/{name}": Column(is_share=True) for split in ("valid", "test") for name in SCORE_TITLES},
+    **{f"{split}/{name}": Column(is_share=True) for split in ("valid", "test") for name in scores.TITLES},
     **{f"{split}/loss": Column((CLASSES,), is_required=True) for split in SPLITS},
     **{f"{split}/recall": Column((CLASSES,), is_share=True, is_required=True) for split in SPLITS},
     **dict.fromkeys(["shifted/valid_macro_recall", "shifted/test_macro_recall"], Column(is_share=True)),
@@ -102,8 +96,6 @@ def metrics_of(rows: Sequence[Row], config: Config) -> Metrics:
         large_columns |= CLIENT_DETAILS
     if TEST_DOMAINS in config:
         columns |= DOMAIN_CURVES
-    if not config.get("private"):
-        columns.pop(EPSILON, None)
     for row in rows:
         cosines = row.get("grad/cosine")
         row[FIRST_COSINES] = cosines[0] if cosines and isinstance(cosines, list) else cosines

@@ -10,7 +10,7 @@ from matplotlib.ticker import EngFormatter
 from pcngd.report import wording
 from pcngd.report.cautions import pair_caution
 from pcngd.report.comparisons import RatioStudy
-from pcngd.report.metrics import SCORE_TITLES, SHOTS
+from pcngd.report.metrics import SHOTS
 from pcngd.report.problems import Pair, Problem, Setting
 from pcngd.report.results import CHOSEN, LEAVE_ONE_OUT, LEFT_OUT_ACCURACY, ORACLE, SELECTION_SCORE, VALIDATION
 from pcngd.report.runs import Run
@@ -19,6 +19,7 @@ from pcngd.report.speedup import Speedup
 from pcngd.report.statistics import estimate
 from pcngd.report.sweep import Sweep
 from pcngd.report.wording import UNDEFINED, Bold, digits, number, percent, score
+from pcngd.scores import TITLES
 
 WAYS = {VALIDATION: "training domains, held out", LEAVE_ONE_OUT: "leaving out one", ORACLE: "test domains (oracle)"}
 ADJUSTED = "after logit adjustment"
@@ -91,7 +92,7 @@ def training(problem: Problem) -> Iterator[Row]:
     for method in problem.ranking:
         best = method.best
         row: Row = {"method": method.label, "rates within 2 points": wording.rates_near_best(method)}
-        for result, title in SCORE_TITLES.items():
+        for result, title in TITLES.items():
             if result not in problem.compared:
                 row[title] = score(best, CHOSEN + result)
         if problem.clients or not problem.test_domains:

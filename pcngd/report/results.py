@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pcngd.report.metrics import BYTES, EPSILON, MEAN_DOMAIN, SCORE_TITLES, SHOTS, WORST_DOMAIN, Metrics
+from pcngd.report.metrics import BYTES, EPSILON, MEAN_DOMAIN, SHOTS, WORST_DOMAIN, Metrics
 from pcngd.report.runs import Run
 from pcngd.report.statistics import Array, peak
+from pcngd.scores import TITLES
 from pcngd.store import dynamics
 from pcngd.store.measures import SELECTED_BY
 
 # From a result's name to its curve. The bare name is the value at the last step, and CHOSEN + name at the chosen one.
 CHOSEN = "chosen_"
 SCORES = {
-    **{f"valid_{name}": f"valid/{name}" for name in [*SCORE_TITLES, "worst_recall"]},
-    **{name: f"test/{name}" for name in [*SCORE_TITLES, "worst_recall", "rare_recall"]},
+    **{f"valid_{name}": f"valid/{name}" for name in [*TITLES, "worst_recall"]},
+    **{name: f"test/{name}" for name in [*TITLES, "worst_recall", "rare_recall"]},
     **{f"{name}_shot_recall": f"test/{name}_shot_recall" for name in SHOTS},
     "examples": "examples",
     "seconds": "seconds",

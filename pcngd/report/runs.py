@@ -99,7 +99,7 @@ class _Config(BaseModel, strict=True, allow_inf_nan=False):
     own_measures: list[str] = []
     own_scores: list[str] = []
     data_cautions: list[str] = []
-    copies: dict[str, Counts] | None = None
+    copies: dict[str, Counts] = {}
     classes: Names
     class_counts: Counts
     client_names: Names = []
@@ -223,7 +223,6 @@ def in_brief(error: ValidationError) -> str:
 
 
 def _checked(config: Config) -> Config:
-    config.setdefault("likeness", {})
     try:
         _Config.model_validate(config)
     except ValidationError as error:
@@ -238,7 +237,7 @@ def _checked(config: Config) -> Config:
     if wrong:
         raise Unusable(f"{files.CONFIG}: {wrong[0]} is missing or has the wrong type")
     classes = len(config["classes"])
-    if any(len(counts) != classes for counts in [config["class_counts"], *(config.get("copies") or {}).values()]):
+    if any(len(counts) != classes for counts in [config["class_counts"], *config.get("copies", {}).values()]):
         raise Unusable(f"{files.CONFIG}: class_counts or copies does not have one count for each class")
     if CLIENTS in config:
         if list(map(len, config["client_class_counts"])) != [classes] * len(config[CLIENTS]):

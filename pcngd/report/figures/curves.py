@@ -29,7 +29,6 @@ def overview(problem: Problem) -> Figure:
     plot_methods(loss, problem, "train/rare_loss")
     plot_methods(macro, problem, "test/macro_recall")
     loss.set_ylabel("training loss")
-    loss.set_ylim(bottom=0)
     macro.set_ylabel("test macro recall")
     return figure
 
