@@ -78,8 +78,6 @@ def rival_step(name: str, trainer: ClassTrainer, initial: nn.Module, channels_la
     ways = {PLAIN: rivals.plain_sgd, LOOP: rivals.loop, AUTHORS: rivals.loop, "vmap": rivals.vmap}
     ways["Opacus"] = rivals.opacus
     ways["TorchJD"] = rivals.torchjd_jacobian if by_jacobian else rivals.torchjd_gramian
-    if trainer.family.compile and name == PLAIN:
-        model.compile(dynamic=False, mode="reduce-overhead" if trainer.machine.device.type == "cuda" else None)
     direction_of, parameters = ways[name](model), list(model.parameters())
 
     def step(number: int) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Times a whole training step, ours against every rival's, and writes the table for docs/speed.md.
 
-python -m benchmarks.step [--networks CNN,VGG16] [--device cuda] [--precision bf16] [--compile]
+python -m benchmarks.step [--networks CNN,VGG16] [--device cuda] [--precision bf16]
 """
 
 import argparse
@@ -122,8 +122,6 @@ def measure(row: Row, options: dict[str, Any], allowance: float) -> dict[str, Ti
             timings[name].seconds.append(spent[name])
             del steps[name]
 
-    for number in range(1, trainer.batches.steps) if options["compile"] else ():  # compiles the other shapes
-        steps[OURS](number), steps[PLAIN](number)
     for number in range(1, 1 + MOST_ROUNDS):
         ours_go_on = number <= 3 or sum(timings[OURS].seconds) + spent[OURS] < 2 * allowance
         for name, step in steps.items():
@@ -188,7 +186,6 @@ def main() -> None:
     parser.add_argument("--classes", type=int, nargs="+", default=[2, 10, 100, 1000])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="fp32", choices=list(TOLERANCE))
-    parser.add_argument("--compile", action="store_true", help="for ours and for plain SGD")
     parser.add_argument(
         "--seconds", type=float, default=1.5, help="of rounds for each rival in a row; we get twice that"
     )
@@ -196,7 +193,7 @@ def main() -> None:
     parser.add_argument("--resume", action="store_true", help="keep the rows that --output already has")
     given = parser.parse_args()
     warnings.filterwarnings("ignore", "Full backward hook")  # Opacus, about its own hooks
-    options = {"device": given.device, "precision": given.precision, "compile": given.compile}
+    options = {"device": given.device, "precision": given.precision}
     given.output.parent.mkdir(parents=True, exist_ok=True)
     results: dict[Row, dict[str, Timing]] = {}
     for saved in json.loads(given.output.with_suffix(".json").read_text()) if given.resume else []:
@@ -209,7 +206,7 @@ def main() -> None:
         raw = [{**asdict(row), **{name: asdict(t) for name, t in timings.items()}} for row, timings in results.items()]
         given.output.with_suffix(".json").write_text(json.dumps(raw))
     results = {row: results[row] for row in GRID if row in results}
-    setting = f"{hardware(torch.device(given.device))}, {given.precision}{', compiled' * given.compile}."
+    setting = f"{hardware(torch.device(given.device))}, {given.precision}."
     given.output.write_text(f"{setting}\n\n{summary(results)}\n\n{table(results)}\n", encoding="utf-8")
     print(f"\n{summary(results)}\n\nWritten to {given.output}")
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -10,50 +10,135 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.checkpoint import GraphExecGroup
 
-from pcngd.gradients.graph import Trace
+from pcngd.gradients.confirmation import Gradients, Scaling
+from pcngd.gradients.gradient import weighted_loss
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers.normalisation import with_statistics_held
-from pcngd.gradients.operation import Edge, Saved
-from pcngd.gradients.precision import rounding
+from pcngd.gradients.operation import Edge, Saved, SharedUse, is_custom, name_of
 from pcngd.gradients.saturation import without_saturation
 from pcngd.gradients.terms import Term
+from pcngd.gradients.trace import Trace
 
-Gradients = Sequence[Tensor | None]  # of a node's outputs
 
+class BackwardPass:
+    """Call `collect_terms` once. Further passes follow only where the trace had to guess."""
 
-def collect_terms(losses: Tensor, groups: Groups, trace: Trace, keep_graph: bool) -> dict[Edge, list[Term]]:
-    """The group gradients of every shared tensor. A guess that turns out wrong blocks what lies behind it."""
-    useful = trace.useful_nodes()
-    uses = {node: wanted for node, own in trace.uses.items() if (wanted := [u for u in own if u.edge[0] in useful])}
-    # Tensors on the meta device have no values that could be wrong.
-    doubts = [] if losses.is_meta else [node for node in trace.unconfirmed if node in useful]
-    counts = Counter(use.edge for own in uses.values() for use in own)
-    terms: dict[Edge, list[Term]] = defaultdict(list)
-    seen: dict[Node, Gradients] = {}
-    reader = GraphExecGroup()
+    def __init__(self, losses: Tensor, groups: Groups, trace: Trace) -> None:
+        self.losses = losses
+        self.groups = groups
+        self.trace = trace
+        useful = trace.useful_nodes()
+        self.uses: dict[Node, list[SharedUse]] = defaultdict(list)
+        for node, uses in trace.uses.items():
+            for use in uses:
+                if use.edge[0] in useful:
+                    self.uses[node].append(use)
+        self.use_counts = Counter(use.edge for uses in self.uses.values() for use in uses)
+        self.doubts: set[Node] = set()  # nodes whose strides are guesses
+        self.custom: list[Node] = []  # users' own functions
+        if not losses.is_meta:  # the meta device has no values that could be wrong
+            self.doubts = useful.intersection(trace.unconfirmed)
+            self.custom = list(filter(is_custom, useful.union(trace.blocked)))
+        self.terms: dict[Edge, list[Term]] = defaultdict(list)
+        self.first_gradients: dict[Node, Gradients] = {}  # of the doubts' outputs
+        self.reader = GraphExecGroup()
 
-    def visit(node: Node, grads: Gradients) -> None:
-        if doubts:  # code that we do not know may write into a gradient that we still hold
-            grads = [None if grad is None else grad.to_dense().clone() for grad in grads]
-            seen[node] = grads if node in trace.unconfirmed else ()
-        if grads[0] is None:
+    def collect_terms(self) -> dict[Edge, list[Term]]:
+        """The group gradients of every shared tensor. A guess that turns out wrong blocks what lies behind it."""
+        trace = self.trace
+        keep_graph = bool(self.doubts or self.custom or trace.held or trace.slow_parameters())
+        first_results: dict[Node, Gradients] = {}
+        with self._same_draws_afterwards() if self.custom else nullcontext():
+            with _recording(self.custom, first_results):
+                nodes = {*self.uses, *self.doubts, *self.custom}
+                self._send_back(torch.ones_like(self.losses), nodes, self._visit, keep_graph)
+            if self.doubts:
+                self._confirm_guesses()
+        if self.custom and (trace.blocked or trace.held or not trace.shared.keys().isdisjoint(self.custom)):
+            self._require_repeatable(first_results)
+        for edge, terms in self.terms.items():
+            if self.use_counts[edge] > 1:
+                joined = terms[0].joined(terms[1:])
+                if joined is not None:
+                    terms[:] = [joined]
+                for term in terms:
+                    term.materialise()
+        return self.terms
+
+    def _visit(self, node: Node, grads: Gradients) -> None:
+        if self.doubts:  # code that we do not know may write into a gradient that we still hold
+            grads = _copies(grads)
+            if node in self.doubts:
+                self.first_gradients[node] = grads
+        if grads[0] is None or node not in self.uses:
             return
-        saved = Saved(node, reader)
-        for use in uses.get(node, ()):
-            terms[use.edge].append(use.term(grads[0].to_dense(), saved, groups))
-            if counts[use.edge] == 1:
-                terms[use.edge][0].materialise()
-
-    _send_back(losses, torch.ones_like(losses), [*{*uses, *doubts}], visit, keep_graph or bool(doubts))
-    if doubts:
-        _confirm(losses, groups, trace, {node: seen.get(node, ()) for node in doubts})
-    for edge, own in terms.items():
-        if counts[edge] > 1:
-            joined = own[0].joined(own[1:])
-            own[:] = own if joined is None else [joined]
-            for term in own:
+        grad_output = grads[0].to_dense()
+        saved = Saved(node, self.reader)
+        for use in self.uses[node]:
+            term = use.term(grad_output, saved, self.groups)
+            self.terms[use.edge].append(term)
+            if self.use_counts[use.edge] == 1:
                 term.materialise()
-    return terms
+
+    def _send_back(
+        self, weights: Tensor, nodes: Collection[Node], visit: Callable[[Node, Gradients], None], keep_graph: bool
+    ) -> None:
+        """Goes as far as these nodes, and shows each one's gradients to `visit` after the user's hooks have acted."""
+        if not nodes:
+            return
+        ends = [GradientEdge(node, 0) for node in (*nodes, *self._bases_of_changed_views())]
+        with without_saturation(self.losses):
+            handles = [node.register_prehook(partial(visit, node)) for node in nodes]
+            try:
+                torch.autograd.backward(weighted_loss(self.losses, weights), None, keep_graph, inputs=ends)
+            finally:
+                for handle in handles:
+                    handle.remove()
+
+    def _bases_of_changed_views(self) -> list[Node]:
+        """Autograd fails on a pass that ends at a view which was then changed in place, short of the view's base."""
+        if not self.doubts and not self.custom:
+            return []
+        edges = self.trace.graph.edges
+        bases = (edges[node][0][0] for node in edges if type(node).__name__ == "CopySlices")
+        return [base for base in bases if base is not None]
+
+    def _confirm_guesses(self) -> None:
+        """With each group's loss scaled by a factor of its own, each row's gradient must scale by its example's."""
+        checks: dict[Node, list[Tensor]] = defaultdict(list)
+        scaling = Scaling(self.losses, self.groups, self.trace.graph.dtypes())
+
+        def compare(factors: Tensor, node: Node, grads: Gradients) -> None:
+            for output, stride in self.trace.strides[node].items():
+                first = self.first_gradients[node][output] if node in self.first_gradients else None
+                checks[node].append(scaling.holds(first, grads[output], factors, stride))
+
+        for factors in scaling.rounds():
+            self._send_back(factors, self.doubts, partial(compare, factors), keep_graph=True)
+        if not checks:
+            return
+        verdicts = torch.stack([torch.stack(of_node).all() for of_node in checks.values()]).tolist()
+        for node, is_confirmed in zip(checks, verdicts, strict=True):
+            if not is_confirmed:
+                self.trace.block(node, self.trace.unconfirmed[node])
+
+    def _require_repeatable(self, first_results: dict[Node, Gradients]) -> None:
+        """The slow way runs a function's `backward` once for each group, so the first run must leave it as it was."""
+        results: dict[Node, Gradients] = {}
+        with _recording(self.custom, results):
+            self._send_back(torch.ones_like(self.losses), self.custom, lambda node, grads: None, keep_graph=True)
+        scaling = Scaling(self.losses, self.groups, self.trace.graph.dtypes())
+        for node, first in first_results.items():
+            if not all(map(scaling.is_unchanged, first, results.get(node, ()))):
+                raise ValueError(
+                    f"{name_of(node)} gives another gradient when it runs a second time, and the groups' gradients "
+                    "take several backward passes through it; make its backward leave the tensors in ctx unchanged "
+                    "(compute out of place, or clone them first)"
+                )
+
+    def _same_draws_afterwards(self) -> AbstractContextManager[None]:
+        """A function that rounds or drops its gradient at random then repeats itself too."""
+        return torch.random.fork_rng([self.losses.device] if self.losses.is_cuda else [])
 
 
 @contextmanager
@@ -73,70 +158,18 @@ def statistics_held(batch_norms: Sequence[Node]) -> Iterator[None]:
         yield
 
 
-def _send_back(
-    losses: Tensor, weights: Tensor, nodes: Sequence[Node], visit: Callable[[Node, Gradients], None], keep_graph: bool
-) -> None:
-    """Goes as far as these nodes, and shows each one's gradients to `visit` after the user's hooks have acted."""
-    if not nodes:
-        return
-    with without_saturation(losses):
-        handles = [node.register_prehook(partial(visit, node)) for node in nodes]
-        try:
-            torch.autograd.backward(losses, weights, keep_graph, inputs=[GradientEdge(node, 0) for node in nodes])
-        finally:
-            for handle in handles:
-                handle.remove()
+@contextmanager
+def _recording(nodes: Sequence[Node], results: dict[Node, Gradients]) -> Iterator[None]:
+    """Puts into `results` the gradients that these nodes give their inputs."""
+
+    def record(node: Node, grad_inputs: Gradients, grad_outputs: Gradients) -> None:
+        results[node] = _copies(grad_inputs)
+
+    with ExitStack() as hooks:
+        for node in nodes:
+            hooks.enter_context(node.register_hook(partial(record, node)))
+        yield
 
 
-def _confirm(losses: Tensor, groups: Groups, trace: Trace, first: dict[Node, Gradients]) -> None:
-    """With each group's loss scaled by a factor of its own, each row's gradient must scale by its example's."""
-    agree: dict[Node, list[Tensor]] = defaultdict(list)
-    scaling = Scaling(losses, groups, trace.graph.dtypes())
-
-    def compare(factors: Tensor, node: Node, grads: Gradients) -> None:
-        for output, stride in trace.strides[node].items():
-            before, after = first[node][output] if first[node] else None, grads[output]
-            if before is not None and after is not None:
-                agree[node].append(scaling.holds(before, after.to_dense(), factors, stride))
-            elif before is not after:
-                agree[node].append(losses.new_zeros((), dtype=torch.bool))
-
-    for factors in scaling.rounds():
-        _send_back(losses, factors, list(first), partial(compare, factors), keep_graph=True)
-    if agree:
-        verdicts = torch.stack([torch.stack(checks).all() for checks in agree.values()]).tolist()
-        for node, is_confirmed in zip(agree, verdicts, strict=True):
-            if not is_confirmed:
-                trace.block(node, trace.unconfirmed[node])
-
-
-class Scaling:
-    """The test that examples stay apart. `dtypes` are those in which the backward pass computes."""
-
-    def __init__(self, losses: Tensor, groups: Groups, dtypes: Collection[torch.dtype]) -> None:
-        self.losses, self.groups, self.has_fp16 = losses, groups, torch.float16 in dtypes
-        if losses.is_cpu and not self.has_fp16:  # a CPU repeats its sums exactly
-            dtypes = [torch.promote_types(dtype, torch.float32) for dtype in dtypes]
-        # A GPU adds in any order, and the least precise step then decides how far two passes differ.
-        self.tolerance = max(1e-12, *(4 * rounding(dtype, losses.device) for dtype in dtypes))
-        # Gradients this small have lost digits to underflow.
-        self.negligible = torch.finfo(torch.float16).tiny if self.has_fp16 else 1e-30
-
-    def rounds(self) -> Iterator[Tensor]:
-        """Each example's group's factor, in as many rounds as it takes for every two groups to differ in one.
-
-        Powers of two add no rounding. 0 exposes code that counts entries, and 1 would hide code that normalises.
-        """
-        exponents = [-1, 1] if self.has_fp16 else [exponent for exponent in range(-8, 9) if exponent]
-        powers = [sign * 2.0**exponent for sign in (1, -1) for exponent in exponents]
-        levels, digit = self.losses.new_tensor([0, *powers]), 1
-        while digit < self.groups.count:
-            yield levels[self.groups.ids // digit % len(levels)]
-            digit *= len(levels)
-
-    def holds(self, before: Tensor, after: Tensor, factors: Tensor, stride: int) -> Tensor:
-        before, after = (grad.reshape(-1, len(factors), stride) for grad in (before, after))
-        expected = before * factors.to(before.dtype)[:, None]
-        # What is not finite says nothing: it is either masked further back, or makes the direction NaN on any path.
-        errors, sizes = (values.abs().nan_to_num_(0, 0).amax((0, 2)) for values in (after - expected, expected))
-        return (errors <= self.tolerance * sizes + self.negligible * factors.abs()).all()
+def _copies(grads: Gradients) -> Gradients:
+    return [None if grad is None else grad.to_dense().clone() for grad in grads]

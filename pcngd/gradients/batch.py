@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, distributed
 
 from pcngd.gradients import engine
-from pcngd.gradients.compiled import Compiled
 from pcngd.gradients.gradient import Gradient, Loss, checked_losses, cross_entropy, gradient_of
 from pcngd.gradients.groups import consecutive_groups
 from pcngd.gradients.joint import JointGradients, OneGradient, Piece, summed_over_processes
@@ -41,7 +40,6 @@ class Method:
     rank: int = 0
     processes: int = 1
     fewest_groups: int = 1  # with fewer, a backward pass for each is cheaper than the engine
-    compiled: Compiled | None = None
     when_slow: Callable[[engine.Slowdown], None] = lambda slowdown: None
 
 
@@ -181,12 +179,9 @@ class BatchGradients:
         method = self.method
         groups = consecutive_groups(self.batch.sizes[chunk.groups.start : chunk.groups.stop], self.loss.device)
         inputs, targets = self.batch.fetch(chunk.rows)
-        if method.compiled and method.one_pass and len(chunk.rows) > 1:  # one example has no axis to follow
-            engine_pass = method.compiled.forward(inputs, targets, method.loss, groups)
-        else:
-            engine_pass = engine.forward(
-                self.model, inputs, targets, method.loss, groups, self.parameters, method.one_pass, approximate
-            )
+        engine_pass = engine.forward(
+            self.model, inputs, targets, method.loss, groups, self.parameters, method.one_pass, approximate
+        )
         if engine_pass.slowdown:
             method.when_slow(engine_pass.slowdown)
         self._loss_sums[chunk.rows] = engine_pass.losses.detach().sum()
@@ -196,12 +191,11 @@ class BatchGradients:
         return OneGradient(self._plain_gradient(chunk.rows))
 
     def _plain_gradient(self, rows: range, weight: float | Tensor = 1.0) -> Gradient:
-        run = self.method.compiled.plain if self.method.compiled else self.model
         total = Gradient()
         for some_rows in even_chunks(rows, self.max_rows):
             inputs, targets = self.batch.fetch(some_rows)
             with torch.enable_grad():
-                losses = checked_losses(self.method.loss(run(inputs), targets), len(some_rows))
+                losses = checked_losses(self.method.loss(self.model(inputs), targets), len(some_rows))
             self._loss_sums[some_rows] = losses.detach().sum()
             if isinstance(weight, Tensor):
                 weights = weight[some_rows.start : some_rows.stop]

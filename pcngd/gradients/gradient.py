@@ -36,6 +36,10 @@ class Gradient(dict[Tensor, Tensor]):
             else:
                 self[parameter].addcmul_(part, weight)
 
+    def copy_of_tensors(self) -> "Gradient":
+        """With tensors of its own, which autograd does not promise."""
+        return Gradient((parameter, part.clone()) for parameter, part in self.items())
+
     def dense(self) -> "Gradient":
         return Gradient((parameter, part.to_dense()) for parameter, part in self.items())
 
@@ -69,8 +73,10 @@ class Gradient(dict[Tensor, Tensor]):
 
     @classmethod
     def from_flat(cls, vector: Tensor, parameters: Sequence[Tensor]) -> "Gradient":
-        parts = vector.split([parameter.numel() for parameter in parameters])
-        return cls((parameter, part.view(parameter.shape)) for parameter, part in zip(parameters, parts, strict=True))
+        """The last dimension of `vector` runs over the parameters' entries. Any others stay in front."""
+        parts = vector.split([parameter.numel() for parameter in parameters], dim=-1)
+        pairs = zip(parameters, parts, strict=True)
+        return cls((parameter, part.view(vector.shape[:-1] + parameter.shape)) for parameter, part in pairs)
 
     @classmethod
     def from_autograd(cls, parameters: Sequence[Tensor], parts: Sequence[Tensor | None]) -> "Gradient":
@@ -78,10 +84,16 @@ class Gradient(dict[Tensor, Tensor]):
         return cls((parameter, upcast(part.to_dense())) for parameter, part in pairs if part is not None)
 
 
+def weighted_loss(losses: Tensor, weights: Tensor) -> Tensor:
+    """Σ_i weights[i]·losses[i]. Handing autograd the weights instead would import sympy, which takes half a second."""
+    with torch.enable_grad():
+        return (losses * weights.detach()).sum()
+
+
 def gradient_of(losses: Tensor, parameters: Sequence[Tensor], weights: Tensor, keep_graph: bool = False) -> Gradient:
     """The gradient of Σ_i weights[i]·losses[i]."""
     with without_saturation(losses):
-        parts = torch.autograd.grad(losses, parameters, weights.to(losses.dtype), keep_graph, allow_unused=True)
+        parts = torch.autograd.grad(weighted_loss(losses, weights), parameters, None, keep_graph, allow_unused=True)
     return Gradient.from_autograd(parameters, parts)
 
 

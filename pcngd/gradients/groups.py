@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -37,45 +37,48 @@ class Block:
         first = 0
         while first < len(self.groups):
             taken = min(count, len(self.groups) - first)
-            # A batched product gives each thread whole matrices, so an odd one would leave the others idle.
-            taken -= taken % threads if taken > threads else 0
+            if taken > threads:  # a batched product gives each thread whole matrices, so none may be left over
+                taken -= taken % threads
             rows = slice(first * self.size, (first + taken) * self.size)
             filled = None if self.filled is None else self.filled[rows]
             yield Block(self.groups[first : first + taken], self.size, self.rows[rows], filled)
             first += taken
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Groups:
     """The engine numbers the groups by falling size, so that groups of like size are neighbours."""
 
     ids: Tensor  # each example's group, in the engine's numbering
+    ids_on_host: np.ndarray
     count: int
-    sizes: tuple[int, ...] | None = None  # None: only the device knows them
-    order: np.ndarray | None = None  # the examples, group after group; None: as they stand
-    places: Tensor | None = None  # the caller's number for each group; None: the same
-    can_branch: bool = False  # a value can be looked at without making the host wait for a device
-    _blocks: dict[tuple[range, int], list[Block]] = field(default_factory=dict, compare=False)
+    sizes: tuple[int, ...]
+    places: Tensor | None  # the caller's number for each group; None: the same
+    can_branch: bool  # a value can be looked at without making the host wait for a device
+    _blocks: dict[tuple[range, int], list[Block]] = field(default_factory=dict)
+
+    @cached_property
+    def order(self) -> np.ndarray | None:
+        """The examples, group after group, or None if they stand so already."""
+        ids = self.ids_on_host
+        return None if (ids[1:] >= ids[:-1]).all() else ids.argsort(kind="stable")
 
     def add_up(self, rows: Tensor) -> Tensor:
         """The sum of each group's rows."""
         return rows.new_zeros(self.count, *rows.shape[1:]).index_add_(0, self.ids, rows)
 
     def in_callers_order(self, values: Tensor) -> Tensor:
-        return values if self.places is None else torch.empty_like(values).index_copy_(0, self.places, values)
+        return values if self.places is None else values.index_copy(0, self.places, values)
 
     def in_engines_order(self, values: Tensor) -> Tensor:
         return values if self.places is None else values.index_select(0, self.places)
 
     def from_group(self, first: int, values: Tensor) -> Tensor:
         """The rows of `values` that belong to this group and the later ones."""
-        assert self.sizes is not None
         start = sum(self.sizes[:first])
-        return (
-            values[start:]
-            if self.order is None
-            else values.index_select(0, _to_device(self.order[start:], values.device))
-        )
+        if self.order is None:
+            return values[start:]
+        return values.index_select(0, _to_device(self.order[start:], values.device))
 
     def blocks(self, groups: range, max_padding: int) -> list[Block]:
         """Groups join the block of larger ones where that takes at most `max_padding` more rows.
@@ -87,7 +90,6 @@ class Groups:
         return self._blocks[groups, max_padding]
 
     def _spans(self, groups: range, max_padding: int) -> list[range]:
-        assert self.sizes is not None
         spans: list[range] = []
         for size, run in groupby(groups, self.sizes.__getitem__):
             members = list(run)
@@ -98,29 +100,35 @@ class Groups:
         return spans
 
     def _block(self, groups: range) -> Block:
-        assert self.sizes is not None
+        start = sum(self.sizes[: groups.start])
+        size = self.sizes[groups.start]
+        device = self.ids.device
+        if self.sizes[groups.stop - 1] == size:
+            rows = range(start, start + size * len(groups))
+            if self.order is None:
+                return Block(groups, size, rows)
+            return Block(groups, size, _to_device(self.order[rows.start : rows.stop], device))
         sizes = np.array(self.sizes[groups.start : groups.stop])
-        start, size = sum(self.sizes[: groups.start]), int(sizes[0])
-        is_padded = sizes[-1] < size
-        if self.order is None and not is_padded:
-            return Block(groups, size, range(start, start + size * len(groups)))
         filled = np.arange(size) < sizes[:, None]
-        places = ((start + sizes.cumsum() - sizes)[:, None] + np.arange(size) * filled).ravel()
-        rows = _to_device(places if self.order is None else self.order[places], self.ids.device)
-        return Block(groups, size, rows, _to_device(filled.ravel(), self.ids.device) if is_padded else None)
+        first_places = start + sizes.cumsum() - sizes
+        places = (first_places[:, None] + np.arange(size) * filled).ravel()
+        examples = places if self.order is None else self.order[places]
+        return Block(groups, size, _to_device(examples, device), _to_device(filled.ravel(), device))
 
 
 def groups_on_host(ids: np.ndarray, device: torch.device) -> Groups:
     """From each example's group, in any order. Every number up to the highest must occur."""
     sizes = np.bincount(ids)
-    places = np.argsort(-sizes, kind="stable")
-    renumbered = np.argsort(places)[ids]
+    # Groups of one example are numbered as they stand, so that no layer's rows have to be sorted.
+    places = ids.astype(np.int64) if len(sizes) == len(ids) else (-sizes).argsort(kind="stable")
+    renumbered = places.argsort()[ids]
+    is_same_order = places.tolist() == list(range(len(places)))
     return Groups(
-        _to_device(renumbered, device),
-        len(sizes),
-        tuple(sizes[places].tolist()),
-        None if _is_sorted(renumbered) else np.argsort(renumbered, kind="stable"),
-        None if _is_sorted(places) else _to_device(places, device),
+        ids=_to_device(renumbered, device),
+        ids_on_host=renumbered,
+        count=len(sizes),
+        sizes=tuple(sizes[places].tolist()),
+        places=None if is_same_order else _to_device(places, device),
         can_branch=device.type == "cpu",
     )
 
@@ -129,10 +137,6 @@ def groups_on_host(ids: np.ndarray, device: torch.device) -> Groups:
 def consecutive_groups(sizes: Sequence[int], device: torch.device) -> Groups:
     """Groups that follow one another in the batch."""
     return groups_on_host(np.repeat(np.arange(len(sizes)), sizes), device)
-
-
-def _is_sorted(values: np.ndarray) -> bool:
-    return bool((values[1:] >= values[:-1]).all())
 
 
 def _to_device(values: np.ndarray, device: torch.device) -> Tensor:

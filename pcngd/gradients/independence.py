@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from pcngd.gradients.gradient import Gradient, gradient_of, trainable
 from pcngd.gradients.precision import rounding
+from pcngd.gradients.recurrent import without_cudnn_recurrence
 from pcngd.gradients.weighting import same_draws_afterwards
 
 Losses = Callable[[Tensor], Tensor]  # of the examples with these row numbers, from one forward pass
@@ -88,7 +89,12 @@ def trial(model: nn.Module) -> Iterator[WithoutChance]:
     try:
         for buffers, name, _, copy in swaps:
             buffers[name] = copy
-        with same_draws_afterwards(parameter.device), torch.enable_grad(), WithoutChance(parameter) as mode:
+        with (
+            same_draws_afterwards(parameter.device),
+            without_cudnn_recurrence(model),
+            torch.enable_grad(),
+            WithoutChance(parameter) as mode,
+        ):
             yield mode
     finally:
         for buffers, name, buffer, copy in swaps:

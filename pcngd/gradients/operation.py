@@ -6,7 +6,7 @@ has D, and no reshaping changes it.
 """
 
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -19,6 +19,7 @@ from torch.utils.checkpoint import GraphExecGroup
 
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.terms import Term
+from pcngd.gradients.watch import Watch
 
 Edge = tuple[Node, int]  # a tensor: the node that made it, and which of its outputs it is
 NESTED = [0]  # stands for the shape of a nested tensor, which has none
@@ -35,8 +36,9 @@ class Axis(NamedTuple):
 
     def by_example(self, tensor: Tensor, examples: int) -> Tensor:
         """With shape (example, its places along the axis, the other dimensions…)."""
-        if self.dim == 0 and len(tensor) == examples * self.run:
-            return tensor.unflatten(0, (examples, self.run))
+        shape = tensor.shape
+        if self.dim == 0 and shape[0] == examples * self.run:
+            return tensor.view(examples, self.run, *shape[1:])
         split = tensor.unflatten(self.dim, (-1, examples, self.run))
         return split.movedim((self.dim + 1, self.dim, self.dim + 2), (0, 1, 2)).flatten(1, 2)
 
@@ -56,7 +58,8 @@ class Shapes(dict[Node, list[list[int]]]):
     """Of each node's outputs. Autograd lists them all at each request, and a sequence's `unbind` has many."""
 
     def __missing__(self, node: Node) -> list[list[int]]:
-        self[node] = shapes = [NESTED if one.is_nested_tensor else one.shape for one in node._input_metadata]
+        shapes = [NESTED if output.is_nested_tensor else output.shape for output in node._input_metadata]
+        self[node] = shapes
         return shapes
 
 
@@ -64,7 +67,8 @@ class Saved(dict[Any, Any]):
     """What autograd saved for a node, by name. It is read while the backward pass is at that node."""
 
     def __init__(self, node: Node, reader: GraphExecGroup) -> None:
-        self.node, self.reader = node, reader
+        self.node = node
+        self.reader = reader
 
     def __missing__(self, name: str) -> Any:
         # Activation checkpointing hands out each tensor once to each reader, and the pass itself is one.
@@ -92,13 +96,18 @@ Flow = int | SharedUse | Mixes | None
 class Operation:
     """A node whose output's gradient has a known stride."""
 
-    __slots__ = ("axis", "edges", "examples", "hooked", "node", "shape", "shapes", "stride")
+    __slots__ = ("axis", "edges", "examples", "node", "shape", "shapes", "stride", "watch")
 
     def __init__(
-        self, output: Edge, edges: Sequence[Any], stride: int, examples: int, shapes: Shapes, hooked: Container[Node]
+        self, output: Edge, edges: Sequence[Any], stride: int, examples: int, shapes: Shapes, watch: Watch
     ) -> None:
-        self.node, self.shape, self.shapes = output[0], shapes[output[0]][output[1]], shapes
-        self.edges, self.stride, self.examples, self.hooked = edges, stride, examples, hooked
+        self.node = output[0]
+        self.shape = shapes[output[0]][output[1]]
+        self.edges = edges  # its inputs
+        self.stride = stride
+        self.examples = examples
+        self.shapes = shapes
+        self.watch = watch
         self.axis: Any = axis_of(self.shape, stride, examples)  # a rule is called only where there is one
 
     def input_shape(self, index: int) -> list[int]:
@@ -129,7 +138,7 @@ class Operation:
 
     def before_casts(self, edge: Edge) -> Edge:
         """Autocast's copy of a weight has the weight's own gradient."""
-        while type(edge[0]).__name__ == "ToCopyBackward0" and edge[0] not in self.hooked:
+        while type(edge[0]).__name__ == "ToCopyBackward0" and edge[0] not in self.watch.hooked:
             source: Any = edge[0].next_functions[0]
             before, after = _metadata(source), _metadata(edge)
             if before.device != after.device or before.dtype.is_complex:

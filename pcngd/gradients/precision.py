@@ -20,18 +20,26 @@ def squared_norms(stack: Tensor) -> Tensor:
     """The squared norm of each `stack[i]`."""
     if stack.ndim == 1:
         return stack.square()
-    if stack.is_cpu and stack.numel() > SHORT_SUM * len(stack):
+    if stack.is_cpu and stack.numel() > SHORT_SUM * stack.shape[0]:
         if stack.ndim == 2:
             return stack.square().sum(1)
         return torch.linalg.vector_norm(stack, dim=tuple(range(2, stack.ndim))).square_().sum(1)
     return torch.linalg.vector_norm(stack, dim=tuple(range(1, stack.ndim))).square_()
 
 
-def product_rounding(like: Tensor) -> float:
-    """The relative error of an entry as a matrix product reads it."""
-    if like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return TF32_EPS
-    return torch.finfo(like.dtype).eps
+def inner_products(stack: Tensor) -> Tensor:
+    """Of every two `stack[i]`."""
+    rows = stack.reshape(stack.shape[0], -1)
+    return rows @ rows.T
+
+
+def product_rounding(operand: Tensor) -> float:
+    """The largest relative error of a term in a matrix product, one of whose operands has been scaled."""
+    if operand.itemsize == 2:  # the scaling alone rounds
+        return torch.finfo(operand.dtype).eps / 2
+    if operand.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return 1.5 * TF32_EPS
+    return 1.5 * torch.finfo(operand.dtype).eps
 
 
 def rounding(dtype: torch.dtype, device: torch.device) -> float:

@@ -1,15 +1,31 @@
 """`nn.LSTM`, `nn.GRU` and `nn.RNN`, step by step. The fused kernels hide their matrix products from autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 State = tuple[Tensor, ...]
 # From the input's projection, the state, and the hidden state's weight (transposed) and bias, to the next state.
 Cell = Callable[[Tensor, State, Tensor, Tensor | None], State]
+
+
+@contextmanager
+def without_cudnn_recurrence(model: nn.Module) -> Iterator[None]:
+    """Within this block, a model with recurrent layers runs on torch's own kernels.
+
+    cuDNN's refuse a backward pass in evaluation mode, and a dropout rate that has been set to zero.
+    """
+    was_enabled = torch.backends.cudnn.enabled
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    torch.backends.cudnn.enabled = was_enabled and not is_recurrent
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def lstm_cell(from_input: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:

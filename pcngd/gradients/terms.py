@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import reduce
 from math import prod
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.precision import squared_norms
+from pcngd.gradients.precision import inner_products, squared_norms
 
 # Per-example gradients up to this size wait for the others, and are all added up by one call.
 SMALL = 2**12
@@ -20,8 +19,9 @@ class Squares(NamedTuple):
     """By group."""
 
     values: Tensor  # the squared norms
-    # For ghost norms, what the squares would be if no two products overlapped. Far below it, they have lost digits.
+    # For ghost norms, the sum of the absolute values of their terms. Far below it, a square has lost digits.
     mass: Tensor | None = None
+    rounding: float = 0.0  # the relative error of each of the weighted sum's terms, where there is a mass
 
 
 class Term(ABC):
@@ -36,6 +36,10 @@ class Term(ABC):
     def squares(self) -> Squares: ...
 
     @abstractmethod
+    def gram(self, without_ghosts: bool) -> Tensor:
+        """The inner products of every two groups' gradients. Without ghosts, they keep their digits if terms cancel."""
+
+    @abstractmethod
     def stack(self, groups: range) -> Tensor:
         """These groups' gradients, along a new first dimension."""
 
@@ -48,7 +52,9 @@ class PerExample(Term):
     """From each example's gradient, flattened."""
 
     def __init__(self, rows: Tensor, shape: Sequence[int], groups: Groups) -> None:
-        self.rows, self.shape, self.groups = rows, shape, groups
+        self.rows = rows
+        self.shape = shape
+        self.groups = groups
         self.is_added_up = False
 
     def materialise(self) -> None:
@@ -64,6 +70,9 @@ class PerExample(Term):
     def squares(self) -> Squares:
         return Squares(squared_norms(self._sums()))
 
+    def gram(self, without_ghosts: bool) -> Tensor:
+        return inner_products(self._sums())
+
     def stack(self, groups: range) -> Tensor:
         return self._sums()[groups.start : groups.stop].view(len(groups), *self.shape)
 
@@ -72,22 +81,6 @@ class PerExample(Term):
 
     def _sums(self) -> Tensor:
         if not self.is_added_up:
-            self.rows, self.is_added_up = self.groups.add_up(self.rows), True
+            self.rows = self.groups.add_up(self.rows)
+            self.is_added_up = True
         return self.rows
-
-
-class Sum(Term):
-    """Of unlike uses of one tensor. Their gradients overlap, so they are materialised and added."""
-
-    def __init__(self, terms: Sequence[Term], groups: Groups) -> None:
-        self.terms, self.groups = terms, groups
-
-    def squares(self) -> Squares:
-        groups = range(self.groups.count)
-        return Squares(torch.cat([squared_norms(self.stack(groups[one : one + 1])) for one in groups]))
-
-    def stack(self, groups: range) -> Tensor:
-        return reduce(torch.add, (term.stack(groups) for term in self.terms))
-
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        return reduce(torch.add, (term.weighted_sum(weights) for term in self.terms))

@@ -21,7 +21,12 @@ IN_PLACE = {
     *(torch.relu_, Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_, Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_),
 }
 MAKE_LEAVES = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-WATCHED = {Tensor.register_hook, GRAD_FN, *MAKE_LEAVES, *POOLS, *CELLS, *STEPS, *IN_PLACE}
+SIGMOIDS = (torch.sigmoid, Tensor.sigmoid, torch.special.expit)
+LOGARITHMS = (torch.log, Tensor.log)
+# Besides reshaping, these may lie between a sigmoid and its loss, where they keep all entries.
+KEEP_ENTRIES = ("Alias", "Select", "Slice", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View")
+WATCHED = {Tensor.register_hook, GRAD_FN, torch.arange, F.binary_cross_entropy, *SIGMOIDS, *LOGARITHMS}
+WATCHED |= {*MAKE_LEAVES, *POOLS, *CELLS, *STEPS, *IN_PLACE}
 
 
 class Watch(TorchFunctionMode):
@@ -30,6 +35,8 @@ class Watch(TorchFunctionMode):
         self.hooked: set[Node] = set()  # the makers of tensors that were given a hook
         self.in_order: set[Node] = set()  # nodes that leave each entry in its place, though their names do not say so
         self.new_leaves: set[Tensor] = set()  # tensors that began to require a gradient during the watch
+        self.counters: dict[Tensor, int] = {}  # made by `torch.arange(n)`, with their versions
+        self.logits: dict[Node, tuple[Tensor, int]] = {}  # each sigmoid's input, with its version
         self.saw_nodes = False  # the model had a node in hand, and could have hooked any
         torch.clear_autocast_cache()  # its casts of the weights would be nodes from before the watch
         self.first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
@@ -37,27 +44,17 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func not in WATCHED or not args:
-            output = func(*args, **(kwargs or {}))
-            if kwargs and kwargs.get("requires_grad"):
-                self.new_leaves.add(output)
-            return output
-        if func in IN_PLACE:
-            return self._entry_by_entry(func, args, kwargs or {})
-        if func in CELLS and not kwargs and isinstance(args[3], bool) and _may_unroll(args):
-            return unrolled(CELLS[func], *args)
-        if func in STEPS and not kwargs and _may_unroll(args):
-            return one_step(*args)
-        output = func(*args, **(kwargs or {}))
-        if func is Tensor.register_hook and args[0].grad_fn is not None:
-            self.hooked.add(args[0].grad_fn)
-        elif func in POOLS and type(output.grad_fn).__name__ == "AsStridedBackward1":
-            self.in_order.add(output.grad_fn)
-        elif func in MAKE_LEAVES:
-            self.new_leaves.add(args[0])
-        elif func == GRAD_FN:
-            self.saw_nodes = True
+        kwargs = kwargs or {}
+        if func in WATCHED and args:
+            return self._watched(func, args, kwargs)
+        output = func(*args, **kwargs)
+        if kwargs.get("requires_grad"):
+            self.new_leaves.add(output)
         return output
+
+    def counts_up(self, indices: Tensor) -> bool:
+        """Whether the tensor is known to hold 0, 1, 2 and so on, without a look at its values."""
+        return indices in self.counters and self.counters[indices] == indices._version
 
     def has_own_hooks(self, node: Node) -> bool:
         """Whether the node may do anything else than what its name says."""
@@ -65,9 +62,54 @@ class Watch(TorchFunctionMode):
             return True
         return self.saw_nodes and any(map(_has_company, (node.register_hook, node.register_prehook)))
 
+    def _watched(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in IN_PLACE:
+            return self._entry_by_entry(func, args, kwargs)
+        if func in CELLS and not kwargs and isinstance(args[3], bool) and _may_unroll(args):
+            return unrolled(CELLS[func], *args)
+        if func in STEPS and not kwargs and _may_unroll(args):
+            return one_step(*args)
+        if func is F.binary_cross_entropy or (func in LOGARITHMS and not kwargs):
+            return self._loss_of_probabilities(func, args, kwargs)
+        output = func(*args, **kwargs)
+        if func in SIGMOIDS:
+            # Only a last layer's is wanted. Holding a feature map's would cost memory.
+            if output.ndim <= 2 and output.grad_fn is not None and not _is_checkpointed():
+                self.logits[output.grad_fn] = (args[0], args[0]._version)
+        elif func is Tensor.register_hook and args[0].grad_fn is not None:
+            self.hooked.add(args[0].grad_fn)
+        elif func in POOLS and type(output.grad_fn).__name__ == "AsStridedBackward1":
+            self.in_order.add(output.grad_fn)
+        elif func is torch.arange and len(args) == 1 and kwargs.keys() <= {"device", "dtype"}:
+            self.counters[output] = 0
+        elif func is torch.arange and kwargs.get("requires_grad"):
+            self.new_leaves.add(output)
+        elif func in MAKE_LEAVES:
+            self.new_leaves.add(args[0])
+        elif func == GRAD_FN:
+            self.saw_nodes = True
+        return output
+
+    def _loss_of_probabilities(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A sigmoid rounds to 1, after which no hook can recover its gradient. So the loss takes its logits instead."""
+        probabilities = args[0]
+        node = probabilities.grad_fn
+        while node not in self.hooked and type(node).__name__.rpartition("Backward")[0] in KEEP_ENTRIES:
+            node = node.next_functions[0][0]
+        if node not in self.logits or node in self.hooked or _is_checkpointed():
+            return func(*args, **kwargs)
+        logits, version = self.logits[node]
+        if logits._version != version or logits.numel() != probabilities.numel():
+            return func(*args, **kwargs)
+        logits = logits.to(probabilities).reshape(probabilities.shape)
+        if func in LOGARITHMS:
+            return F.logsigmoid(logits)
+        return F.binary_cross_entropy_with_logits(logits, *args[1:], **kwargs)
+
     def _entry_by_entry(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A linear layer's output over a sequence is a view of a whole tensor, so `x += table` comes here."""
-        target, base = args[0], args[0]._base
+        target = args[0]
+        base = target._base
         if base is None or "other" in kwargs or not _is_all_of(target, base) or _is_checkpointed():
             return func(*args, **kwargs)
         before = base.grad_fn

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pcngd.errors import BadInput, is_out_of_memory
 from pcngd.gradients import independence
 from pcngd.gradients.gradient import cross_entropy, trainable
+from pcngd.gradients.recurrent import without_cudnn_recurrence
 
 # Activations that a CPU's cache holds, in numbers, and that any GPU has room for.
 CPU_ACTIVATIONS, GPU_ACTIVATIONS = 2**25, 2**28
@@ -40,7 +41,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        yield
+        with without_cudnn_recurrence(model):
+            yield
     finally:
         for module, training in modes:
             module.training = training

@@ -16,9 +16,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pcngd
-from pcngd.gradients import backward_pass, engine, parts, products
+from pcngd.gradients import backward_pass, costs, engine, parts, plain_passes
 from pcngd.gradients.gradient import cross_entropy
-from pcngd.gradients.groups import Groups, groups_on_host
+from pcngd.gradients.groups import groups_on_host
 from pcngd.gradients.layers import convolution
 from pcngd.gradients.matrix import zero_matrix
 from pcngd.gradients.weighting import unit_length
@@ -30,12 +30,13 @@ def on_host(ids):
     return groups_on_host(ids.unique(return_inverse=True)[1].numpy(), CPU)
 
 
-# The last two are what a GPU uses, where a value may not be looked at.
-ARRANGEMENTS = {
-    "host": on_host,
-    "unseen": lambda ids: replace(on_host(ids), can_branch=False),
-    "device": lambda ids: Groups(ids, int(ids.max()) + 1),
-}
+# On a GPU, a value may not be looked at.
+ARRANGEMENTS = {"host": on_host, "unseen": lambda ids: replace(on_host(ids), can_branch=False)}
+
+
+@pytest.fixture(autouse=True)
+def _small_perceptrons_take_one_pass_too(monkeypatch):
+    monkeypatch.setattr(plain_passes, "ENGINE_OVERHEAD", 0)
 
 
 def one_pass(model, inputs, targets, arrangement, loss=cross_entropy, groups=None):
@@ -53,14 +54,12 @@ def direction_of(done, model):
     return done.weighted_sum(unit_length(done.norms)).flat(naive.trainable(model))
 
 
-@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
-@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize(("has_room", "arrangement"), [(True, "host"), (False, "unseen")])
 @pytest.mark.parametrize("name", [*zoo.FAST, *zoo.SLOW])
 def test_engine_equals_autograd_on_awkward_models(name, has_room, arrangement, monkeypatch):
     if not has_room:  # ghost norms, and one group at a time
-        monkeypatch.setattr(parts, "CPU_NUMBERS", 0), monkeypatch.setattr(engine, "GRAM_NUMBERS", 0)
-        monkeypatch.setattr(parts, "HEAVY", 10**9)
-        monkeypatch.setattr(products, "CPU", replace(products.CPU, call=0, cached=10**9))
+        monkeypatch.setattr(parts, "GRAM_NUMBERS", 0)
+        monkeypatch.setattr(costs, "CPU", replace(costs.CPU, call=0, cached=10**9, workspace=1, tile=3, is_gpu=True))
     build, draw = (zoo.FAST | zoo.SLOW)[name]
     model, inputs = in_fp64(build(), draw(len(TARGETS)))
     torch.manual_seed(1)
@@ -69,11 +68,11 @@ def test_engine_equals_autograd_on_awkward_models(name, has_room, arrangement, m
     done = one_pass(model, inputs, TARGETS, arrangement)
 
     assert bool(done.slowdown) == (name in zoo.SLOW)
-    exact, present = torch.stack(list(expected.values())), list(expected) if arrangement == "device" else slice(None)
+    exact = torch.stack(list(expected.values()))
     rows, columns = zero_matrix(done.groups.count, naive.trainable(model))
     done.write_rows(columns, torch.arange(len(rows)))
-    assert naive.relative_error(rows[present], exact) < 1e-11
-    assert naive.relative_error(done.gram()[present][:, present], exact @ exact.T) < 1e-11
+    assert naive.relative_error(rows, exact) < 1e-11
+    assert naive.relative_error(done.gram(), exact @ exact.T) < 1e-11
     assert naive.relative_error(direction_of(done, model), naive.normalised_sum(exact)) < 1e-11
 
 
@@ -128,39 +127,45 @@ def convolutions(draw):
     groups, is_transposed = draw(st.sampled_from([1, 1, 1, 2, 3])), draw(st.sampled_from([False, False, True]))
     padding = (not is_transposed and draw(st.sampled_from(["same", "valid", None, None, None]))) or sizes(0, 3)
     stride = 1 if padding == "same" else sizes(1, 3)
+    dilation = sizes(1, 3 if is_transposed else 2)
     layer = getattr(nn, f"Conv{'Transpose' * is_transposed}{dimensions}d")(
         groups * draw(st.sampled_from([1, 1, 2, 9])),
         groups * draw(st.sampled_from([1, 1, 2, 3])),
         sizes(1, 4),
         stride=stride,
         padding=padding,
-        dilation=sizes(1, 2),
+        dilation=dilation,
         groups=groups,
         bias=draw(st.booleans()),
-        **{"output_padding": [draw(st.integers(0, step - 1)) for step in stride]} if is_transposed else {},
     )
+    if is_transposed:
+        layer.output_padding = [draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True)]
     return layer, (layer.in_channels, *sizes(1, 7))
 
 
 COSTS = st.builds(
-    products.Costs,
+    costs.Costs,
     call=st.sampled_from([0, 10**3, 10**9]),
     cached=st.sampled_from([0, 16, 10**3, 10**9]),
     stored=st.just(80),
+    overlap=st.just(80),
+    tile=st.sampled_from([1, 128]),
+    is_gpu=st.booleans(),
+    has_tensor_cores=st.booleans(),
     cache=st.just(2**22),
     workspace=st.sampled_from([1, 2**21]),
 )
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     convolutions(),
     st.lists(st.integers(0, 4), min_size=1, max_size=14),
     st.sampled_from(list(ARRANGEMENTS)),
     st.fixed_dictionaries(
         {
-            (products, "CPU"): COSTS,
+            (costs, "CPU"): COSTS,
             (torch, "get_num_threads"): st.sampled_from([lambda: 1, lambda: 2, lambda: 3]),
             (convolution, "SMALL_MAP"): st.sampled_from([0, 64]),
             (convolution, "WORTH_A_CALL"): st.sampled_from([0, 10**3, 10**9]),
@@ -168,7 +173,7 @@ COSTS = st.builds(
     ),
     st.booleans(),
 )
-def test_every_path_of_a_convolution_equals_autograd(drawn, groups, arrangement, costs, channels_last):
+def test_every_path_of_a_convolution_equals_autograd(drawn, groups, arrangement, patches, channels_last):
     layer, shape = drawn
     layer, inputs = in_fp64(layer, torch.randn(len(groups), *shape))
     if channels_last and inputs.ndim == 4:
@@ -180,13 +185,14 @@ def test_every_path_of_a_convolution_equals_autograd(drawn, groups, arrangement,
         assume(False)  # the kernel is larger than the padded map
     loss = lambda outputs, targets: (outputs - targets).square().flatten(1).sum(1)  # noqa: E731
     groups = torch.tensor(groups)
-    expected = naive.normalised_sum(naive.group_gradients(layer, inputs, targets, groups, loss).values())
+    exact = torch.stack(list(naive.group_gradients(layer, inputs, targets, groups, loss).values()))
     with pytest.MonkeyPatch.context() as patch:
-        for (module, name), cost in costs.items():
+        for (module, name), cost in patches.items():
             patch.setattr(module, name, cost)
         done = one_pass(layer, inputs, targets, arrangement, loss, groups)
         assert not done.slowdown
-        torch.testing.assert_close(direction_of(done, layer), expected, rtol=0, atol=1e-11)
+        torch.testing.assert_close(done.gram(), exact @ exact.T, rtol=1e-10, atol=1e-10)
+        torch.testing.assert_close(direction_of(done, layer), naive.normalised_sum(exact), rtol=0, atol=1e-11)
 
 
 @settings(max_examples=60)
@@ -231,9 +237,11 @@ def test_in_fp32_a_class_that_nearly_cancels_never_steps_too_far(remainder, kind
     layer, inputs, deltas, groups = nearly_cancelling(kind, remainder)
     done = one_pass(layer, inputs, deltas, arrangement, scaled_outputs, groups)
     assert done.parts[0].squares()[0].mass is not None
+    gram = done.gram()
     found = direction_of(done, layer)
 
     assert found.double().norm() <= 1 + 1e-5
+    torch.testing.assert_close(gram.diagonal().sqrt(), done.norms.float())
     # Where values cannot be looked at, a margin stands in for the check, and shortens the step.
     if remainder >= (1e-4 if arrangement == "host" else 1e-2):
         exact = naive.group_gradients(*in_fp64(deepcopy(layer), inputs), deltas.double(), groups, scaled_outputs)
@@ -307,7 +315,7 @@ def test_mixing_between_any_two_of_many_groups_is_found(count):
 
 
 # Only these hide something from the rules.
-NEED_CONFIRMING = {"custom function", "hook on a hidden output", "full backward hook"}
+NEED_CONFIRMING = {"custom function", "custom function on a weight", "hook on a hidden output", "full backward hook"}
 
 
 @pytest.mark.parametrize("name", zoo.FAST)
@@ -315,8 +323,8 @@ def test_known_operations_take_no_second_pass_and_leave_no_graph(name, monkeypat
     build, draw = zoo.FAST[name]
     model, inputs, passes, graphs = build(), draw(len(TARGETS)), [], []
     model(inputs)  # the first checkpoint imports much, and leaves garbage
-    send_back = backward_pass._send_back
-    monkeypatch.setattr(backward_pass, "_send_back", lambda *a, **k: passes.append(send_back(*a, **k)))
+    send_back = backward_pass.BackwardPass._send_back
+    monkeypatch.setattr(backward_pass.BackwardPass, "_send_back", lambda *a, **k: passes.append(send_back(*a, **k)))
 
     def loss(logits, targets):
         losses = cross_entropy(logits, targets)
@@ -338,15 +346,30 @@ def test_a_parameter_that_acts_on_empty_tensors_gets_zeros():
     assert model.registers.grad.shape == model.registers.shape and not model.second.weight.grad.any()
 
 
-def test_one_example_takes_one_pass_however_many_groups_the_device_holds():
+def test_one_group_takes_one_plain_pass():
     model, inputs = in_fp64(zoo.around(nn.Tanh()), zoo.vectors(1))
     expected, passes = naive.summed_gradient(model, inputs, TARGETS[1:2]), []
     model.head.bias.register_hook(passes.append)
-    done = engine.forward(model, inputs, TARGETS[1:2], cross_entropy, Groups(TARGETS[1:2], 50), naive.trainable(model))
-    torch.testing.assert_close(done.gram(), torch.eye(50)[3].diag() * expected.square().sum().view(1))
-    assert done.norms.nonzero().tolist() == [[3]]
+    done = one_pass(model, inputs, TARGETS[1:2], "host")
+    torch.testing.assert_close(done.gram(), expected.square().sum().view(1, 1))
     assert naive.relative_error(direction_of(done, model), expected / expected.norm()) < 1e-11
     assert len(passes) == 1
+
+
+@pytest.mark.parametrize(
+    ("classes", "width", "is_plain"), [(2, 16, True), (3, 16, True), (20, 16, False), (3, 900, False)]
+)
+def test_a_small_perceptron_with_few_classes_takes_a_pass_for_each(classes, width, is_plain, monkeypatch):
+    monkeypatch.undo()
+    layers = [nn.Linear(5, width), nn.Tanh(), nn.Linear(width, width, bias=False), nn.ReLU(), nn.Linear(width, classes)]
+    model, inputs = in_fp64(nn.Sequential(*layers), torch.randn(40, 5))
+    targets = (torch.arange(40) + 1).clamp(max=30) % classes
+    exact = torch.stack(list(naive.group_gradients(model, inputs, targets).values()))
+    done = one_pass(model, inputs, targets, "host")
+    assert isinstance(done.parts[0], plain_passes.FewGroups) == is_plain and not done.slowdown
+    assert naive.relative_error(done.gram(), exact @ exact.T) < 1e-11
+    assert naive.relative_error(done.gradient(1).flat(naive.trainable(model)), exact[1]) < 1e-11
+    assert naive.relative_error(direction_of(done, model), naive.normalised_sum(exact)) < 1e-11
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

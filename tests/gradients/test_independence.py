@@ -50,6 +50,7 @@ def test_rrelu_does_not_hide_the_mixing_before_it(is_training):
     model.share = 0
     pcngd.backward(model, zoo.vectors(len(TARGETS)), TARGETS, chunk_size=5)
     model.share = 1
+    model.zero_grad()
     with pytest.raises(ValueError, match="mixes the examples"):
         pcngd.backward(model, zoo.vectors(len(TARGETS)), TARGETS, chunk_size=5)
 
@@ -68,3 +69,10 @@ def test_rounding_in_a_model_that_fits_its_data_does_not_look_like_mixing():
     targets = model(inputs).detach() + 1e-6 * torch.randn(len(TARGETS), zoo.CLASSES)
     pcngd.backward(model, inputs, targets, lambda y, t: (y - t).square().sum(1), groups=TARGETS, chunk_size=5)
     assert 0 < naive.flat_grad(model).norm() <= 3
+
+
+def test_a_trial_keeps_recurrent_layers_off_cudnn_which_refuses_their_dropout_switched_off():
+    with trial(nn.LSTM(2, 2, 2, dropout=0.5)):
+        assert not torch.backends.cudnn.enabled
+    with trial(nn.Conv1d(2, 2, 2)):
+        assert torch.backends.cudnn.enabled

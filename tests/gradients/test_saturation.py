@@ -6,11 +6,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from pcngd.gradients import engine
+from pcngd.gradients import engine, plain_passes
 from pcngd.gradients.gradient import cross_entropy, gradient_of
 from pcngd.gradients.groups import consecutive_groups
 
 LABELS = torch.tensor([0, 0, 1, 1, 2, 2])
+ROUTES = ("one pass", "few groups", "loop", "plain")
 GROUPS = consecutive_groups((2, 2, 2), torch.device("cpu"))
 
 
@@ -49,7 +50,9 @@ def by_route(route, model, inputs, targets, loss):
     if route == "plain":
         gradients = [gradient_of(loss(model(inputs), targets), parameters, group == LABELS) for group in range(3)]
     else:
-        done = engine.forward(model, inputs, targets, loss, GROUPS, parameters, one_pass=route == "one pass")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(plain_passes, "ENGINE_OVERHEAD", 1e9 if route == "few groups" else 0)
+            done = engine.forward(model, inputs, targets, loss, GROUPS, parameters, one_pass=route != "loop")
         assert done.slowdown is None
         gradients = [done.gradient(group) for group in range(3)]
     return torch.stack([gradient.flat(parameters) for gradient in gradients]).double()
@@ -68,7 +71,7 @@ def test_softmax_losses_at_any_margin(name, dtype):
         is_true = F.one_hot(LABELS, 4).bool()
         wrong = model(inputs).detach().double().softmax(1).masked_fill(is_true, 0)
         expected = by_formula(wrong - is_true * wrong.sum(1, keepdim=True), inputs)
-        for route in ("one pass", "loop", "plain"):
+        for route in ROUTES:
             assert_close_rows(by_route(route, model, inputs, LABELS, SOFTMAX_LOSSES[name]), expected, dtype)
 
 
@@ -81,9 +84,28 @@ def test_binary_cross_entropy_at_any_margin(margin, dtype):
     signs = 2 * targets.double() - 1
     grad_logits = -signs * (-signs * model(inputs).detach().double()).sigmoid() * 2 * (1 + 2 * targets)
     weighted = nn.BCEWithLogitsLoss(torch.tensor([2.0]), reduction="none", pos_weight=torch.tensor([3.0]))
-    for route in ("one pass", "loop", "plain"):
+    for route in ROUTES:
         found = by_route(route, model, inputs, targets, lambda z, t: weighted(z, t)[:, 0])
         assert_close_rows(found, by_formula(grad_logits, inputs), dtype)
+
+
+@pytest.mark.parametrize("margin", [-30, 0.5, 18, 27])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.BCELoss(reduction="none"),
+        lambda p, t: F.binary_cross_entropy(p[:, None], t[:, None], reduction="none")[:, 0],
+        lambda p, t: -t * p.log() - (1 - t) * torch.log1p(-p * (1 - t) * (p < 1)),
+    ],
+)
+def test_a_sigmoid_as_the_last_layer_at_any_margin(loss, margin):
+    linear, inputs = fitted(2 * abs(margin), torch.float32, outputs=1)
+    linear.bias.data -= abs(margin)
+    targets = (LABELS == 0).float() if margin > 0 else torch.ones(6)
+    signs = 2 * targets.double()[:, None] - 1
+    grad_logits = -signs * (-signs * linear(inputs).detach().double()).sigmoid()
+    found = by_route("one pass", nn.Sequential(linear, nn.Sigmoid(), nn.Flatten(0)), inputs, targets, loss)
+    assert_close_rows(found, by_formula(grad_logits, inputs), torch.float32)
 
 
 @pytest.mark.parametrize(

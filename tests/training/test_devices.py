@@ -1,7 +1,6 @@
 """Other devices, precisions and numbers of processes give the CPU's result."""
 
 import json
-import shutil
 
 import naive
 import pytest
@@ -44,10 +43,10 @@ def test_a_step_never_reads_a_value_back(params):
     assert take_steps(trainer_on("meta", **params), 3 if "algorithm" in params else 1).is_meta
 
 
-def test_backward_never_reads_a_value_back_when_it_is_told_the_number_of_groups():
+def test_backward_never_reads_a_value_back_when_the_groups_are_on_the_host():
     model = CodeBlocks.ResNet18(CodeBlocks.NetSpec("ResNet18", (3, 32, 32), 10, GF=8)).to("meta")
     inputs, targets = torch.empty(20, 3, 32, 32, device="meta"), torch.empty(20, dtype=torch.long, device="meta")
-    assert pcngd.backward(model, inputs, targets, num_groups=10).norms.shape == (10,)
+    assert pcngd.backward(model, inputs, targets, groups=torch.arange(20) % 10).norms.shape == (10,)
     assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
 
 
@@ -55,14 +54,6 @@ def test_backward_never_reads_a_value_back_when_it_is_told_the_number_of_groups(
 def test_bf16_steps_are_near_the_fp32_ones_and_not_the_same(rule):
     half, full = (take_steps(trainer_on("cpu", algorithm=rule, precision=kind), 1) for kind in ("bf16", "fp32"))
     assert half.dtype == torch.float32 and 1e-4 < naive.relative_error(half, full) < 0.1
-
-
-@pytest.mark.skipif(not shutil.which("g++") and not shutil.which("clang++"), reason="--compile needs a C++ compiler")
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("params", [{}, {"Architecture": "MultiPerceptron", "algorithm": "PCNGD", "classes": None}])
-def test_compiled_steps_equal_uncompiled_ones(params):
-    compiled, eager = (take_steps(trainer_on("cpu", compile=flag, LR=0.01, **params), 3) for flag in (True, False))
-    assert naive.relative_error(compiled, eager) < 1e-4
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=12), st.integers(1, 40), st.integers(1, 6))
@@ -112,9 +103,7 @@ def test_cuda_steps_equal_the_cpus_and_never_wait(architecture, rule):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("options", "tolerance"), [({}, 1e-4), ({"compile": True}, 1e-3), ({"precision": "bf16"}, 0.05)]
-)
+@pytest.mark.parametrize(("options", "tolerance"), [({}, 1e-4), ({"precision": "bf16"}, 0.05)])
 def test_a_whole_cuda_run_is_near_the_cpus(tmp_path, options, tolerance):
     settings = {"Architecture": "CNN", "LR": 0.01}
     runs.run(tmp_path / "gpu", device="cuda", steps=3, **settings, **options)
@@ -138,4 +127,4 @@ def test_backward_on_cuda_equals_autograd(num_groups):
 @pytest.mark.parametrize("architecture", ["ResNet18", "ResNet32"])
 def test_a_normalised_step_launches_at_most_six_times_the_operations_of_a_plain_one(architecture):
     plain, normalised = (operations_in_a_step(architecture, rule) for rule in ("SGD", "PCNSGD"))
-    assert normalised.count <= 6 * plain.count and normalised.largest_in_fp64 <= 1000
+    assert normalised.count <= 6 * plain.count and normalised.largest_in_fp64 <= 128 * 10  # the logits

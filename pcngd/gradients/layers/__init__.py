@@ -1,7 +1,7 @@
-"""Rules for the operations that take weights, and for the rest. `rule_for` finds a node's."""
+"""The table of rules: for each operation, where the examples lie in its inputs' gradients."""
 
 from pcngd.gradients.layers import convolution, elementwise, embedding, linear, normalisation, shapes
-from pcngd.gradients.operation import Rule, stem_of
+from pcngd.gradients.operation import Rule
 
 # By the node's name, which is that of its aten operation.
 RULES: dict[str, Rule] = {
@@ -12,7 +12,3 @@ RULES: dict[str, Rule] = {
     **normalisation.RULES,
     **embedding.RULES,
 }
-
-
-def rule_for(kind: type) -> Rule | None:
-    return RULES.get(stem_of(kind) or "")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from pcngd.gradients.costs import costs_for
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers.normalisation import channel_bias
 from pcngd.gradients.operation import Axis, Flow, Operation, Rule
@@ -17,7 +18,7 @@ from pcngd.gradients.precision import upcast
 from pcngd.gradients.products import Factors, Product
 from pcngd.gradients.terms import PerExample, Term
 
-# On a CPU, the library's own kernel beats products over patches only on large maps with few channels.
+# Torch's own kernel beats products over patches only on large maps, and on a CPU only with few channels.
 SMALL_MAP, MANY_CHANNELS = 64, 64
 # Multiply-adds that repay the fixed cost of one call of that kernel. A depthwise one is ten times dearer.
 WORTH_A_CALL = 3e7
@@ -78,22 +79,37 @@ def convolution(op: Operation, index: int) -> Flow:
     if index != 1:
         return op.along(0, 0) if index == 0 else channel_bias(op, index)
     geometry = Geometry(op.input_shape(1), *map(op.argument, ("stride", "padding", "dilation", "groups")))
-    axis, is_transposed = op.axis, op.argument("transposed")
+    axis = op.axis
+    is_transposed = op.argument("transposed")
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
+        if not is_transposed:
+            return weight_term(saved["input"], grad, geometry, axis, groups)
         # A transposed convolution is a plain one, read from its output to its input.
-        inputs, grad_outputs = (grad, saved["input"]) if is_transposed else (saved["input"], grad)
-        return weight_term(inputs, grad_outputs, geometry, axis, groups)
+        return weight_term(grad, _padded_to_fit(saved["input"], grad, geometry), geometry, axis, groups)
 
     return op.shared(1, term)
 
 
+def _padded_to_fit(outputs: Tensor, inputs: Tensor, geometry: Geometry) -> Tensor:
+    """An `output_padding` of a whole stride gives the plain convolution more outputs, which count as zeros."""
+    margins: list[int] = []
+    for dim, taps in enumerate(geometry.kernel):
+        room = inputs.shape[2 + dim] + 2 * geometry.padding[dim] - geometry.dilation[dim] * (taps - 1) - 1
+        margins = [0, room // geometry.stride[dim] + 1 - outputs.shape[2 + dim], *margins]
+    return F.pad(outputs, margins) if any(margins) else outputs
+
+
 def weight_term(inputs: Tensor, grad_outputs: Tensor, geometry: Geometry, axis: Axis, groups: Groups) -> Term:
-    examples, shape = len(groups.ids), geometry.weight_shape
+    examples = len(groups.ids)
+    shape = geometry.weight_shape
+    costs = costs_for(grad_outputs)
     if shape[1] == 1 and 1 < geometry.channel_groups == shape[0]:
         work = grad_outputs.numel() * prod(geometry.kernel) / groups.count
-        if prod(geometry.kernel) > FEW_TAPS or 10 * work < WORTH_A_CALL or not inputs.is_cpu:
-            rows = axis.by_example(depthwise_by_image(upcast(inputs), upcast(grad_outputs), geometry), examples)
+        if prod(geometry.kernel) > FEW_TAPS or 10 * work < WORTH_A_CALL or costs.is_gpu:
+            grad_outputs = costs.operand(grad_outputs)
+            by_image = depthwise_by_image(inputs.to(grad_outputs.dtype), grad_outputs, geometry)
+            rows = axis.by_example(upcast(by_image), examples)
             return PerExample((rows.sum(1) if rows.shape[1] > 1 else rows).flatten(1), shape, groups)
     inputs, grad_outputs = (axis.by_example(maps.movedim(1, -1), examples) for maps in (inputs, grad_outputs))
     return Product(ConvolutionFactors(inputs, grad_outputs, geometry), groups)
@@ -104,7 +120,7 @@ def depthwise_by_image(inputs: Tensor, grad_outputs: Tensor, geometry: Geometry)
     (images, channels, *input_size), output_size = inputs.shape, grad_outputs.shape[2:]
     taps = geometry.live_taps(input_size, output_size)
     margins, counts = geometry.margins(taps, input_size, output_size), list(map(len, taps))
-    if prod(output_size) <= TINY_MAP and inputs.is_cpu:
+    if prod(output_size) <= TINY_MAP and not costs_for(inputs).is_gpu:
         windows = _windows(F.pad(inputs.movedim(1, -1), (0, 0, *margins)), output_size, counts, geometry)
         kernels, grads = inputs.new_zeros(images, *counts, channels), grad_outputs.movedim(1, -1)
         for position in product(*map(range, output_size)):
@@ -130,10 +146,14 @@ class ConvolutionFactors(Factors):
         self.positions = prod(grad_outputs.shape[1:-1])
         self.has_ghost_norm = geometry.channel_groups == 1
         self.fan_out, self.channels = geometry.weight_shape[:2]
-        is_thin = prod(self.output_size) > SMALL_MAP and min(self.fan_out, self.channels) < MANY_CHANNELS
-        is_pointwise = prod(geometry.kernel) == 1
-        self.may_use_kernel = not self.has_ghost_norm or (is_thin and inputs.is_cpu and not is_pointwise)
-        self.is_narrow = self.has_ghost_norm and self.may_use_kernel and self.channels < VECTOR_WIDTH
+        is_thin = min(self.fan_out, self.channels) < MANY_CHANNELS
+        # The kernel's result has the maps' precision, and a weighted sum could overflow fp16.
+        suits_kernel = is_thin if not self.costs.is_gpu else grad_outputs.dtype != torch.float16
+        has_many_patches = prod(self.output_size) > SMALL_MAP and prod(geometry.kernel) > 1
+        self.may_use_kernel = not self.has_ghost_norm or (has_many_patches and suits_kernel)
+        # These make patches after all where a call of the kernel does not pay.
+        has_few_channels = self.channels < VECTOR_WIDTH
+        self.may_use_patches = self.has_ghost_norm and (has_few_channels or self.costs.is_gpu)
         self.taps = list(map(range, geometry.kernel))
         if not self.may_use_kernel:
             self.taps = geometry.live_taps(input_size, self.output_size)
@@ -153,20 +173,25 @@ class ConvolutionFactors(Factors):
     def form(self, inputs: Tensor, grad_outputs: Tensor, count: int) -> Tensor:
         if not self.may_use_kernel:
             return super().form(inputs, grad_outputs, count)
-        if self.is_narrow and not self._is_worth_a_call(len(inputs) // count):
-            return self._form_from_planes(inputs.flatten(0, 1), grad_outputs, count)
-        return self._form_by_kernel(inputs.flatten(0, 1), grad_outputs.flatten(0, 1), count)
+        if not self.may_use_patches or self._is_worth_a_call(len(inputs) // count):
+            return self._form_by_kernel(inputs.flatten(0, 1), grad_outputs.flatten(0, 1), count)
+        if self.costs.is_gpu:
+            return super().form(inputs, grad_outputs, count)
+        return self._form_from_planes(inputs.flatten(0, 1), grad_outputs, count)
 
     def rows_at_once(self, group_size: int) -> int:
         if self.may_use_kernel and self._is_worth_a_call(group_size):
             return group_size  # one group at a time needs no copy
         # The kernel makes no patches, so it has room for more rows.
-        room = self.counts[0] if self.may_use_kernel and not self.is_narrow else 1
+        room = self.counts[0] if self.may_use_kernel and not self.may_use_patches else 1
         return room * super().rows_at_once(group_size)
 
     def _is_worth_a_call(self, rows: int) -> bool:
-        work = rows * self.positions * self.fan_in * self.fan_out
-        return self.inputs.is_cpu and (work if self.has_ghost_norm else 10 * work) > WORTH_A_CALL
+        patch_numbers = rows * self.positions * self.fan_in
+        if self.costs.is_gpu:  # the kernel spares writing the patches and reading them back
+            return self.has_ghost_norm and patch_numbers * self.costs.stored > 2 * self.costs.call
+        work = patch_numbers * self.fan_out
+        return (work if self.has_ghost_norm else 10 * work) > WORTH_A_CALL
 
     def _form_from_planes(self, images: Tensor, grad_outputs: Tensor, count: int) -> Tensor:
         """With a few channels, as in a first layer, it is faster to copy whole rows of one channel."""

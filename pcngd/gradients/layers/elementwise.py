@@ -97,6 +97,8 @@ _NAMES = """
 """
 # With one input, these keep its shape. `masked_fill` does not: its mask can broadcast the input.
 WITHOUT_WEIGHTS = set(_NAMES.split())
+# These need their rule only where an input is broadcast.
+ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Addcmul"}
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(WITHOUT_WEIGHTS, elementwise()),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from pcngd.gradients.costs import costs_for
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers import shapes
 from pcngd.gradients.operation import Axis, Flow, Operation, Rule, is_leaf, signed
@@ -17,45 +18,71 @@ SUM, MEAN = 0, 1  # EmbeddingBag's modes
 
 
 class Lookups(Term):
-    """One summed row for each pair of a group and a token. Shapes never depend on the values."""
+    """One summed row for each pair of a token and a group. Shapes never depend on the values."""
 
     def __init__(self, pairs: Tensor, rows: Tensor, shape: Sequence[int], groups: Groups, sparse: bool) -> None:
-        """`pairs` holds group × vocabulary + token, for each of `rows`."""
-        self.pairs, self.rows, self.shape, self.groups, self.sparse = pairs, rows, shape, groups, sparse
-        self.vocabulary = shape[0]
+        """`pairs` holds token × number of groups + group, for each of `rows`."""
+        self.pairs = pairs
+        self.rows = rows
+        self.shape = shape
+        self.groups = groups
+        self.sparse = sparse
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.pairs // self.groups.count
+
+    @property
+    def ids(self) -> Tensor:
+        return self.pairs % self.groups.count
 
     def joined(self, others: Sequence[Term]) -> Term | None:
         uses = [use for use in (self, *others) if isinstance(use, Lookups)]
         if len(uses) <= len(others):
             return None
-        pairs, rows = torch.cat([use.pairs for use in uses]), torch.cat([use.rows for use in uses])
+        pairs = torch.cat([use.pairs for use in uses])
+        rows = torch.cat([use.rows for use in uses])
         return Lookups(pairs, rows, self.shape, self.groups, all(use.sparse for use in uses))
 
     def materialise(self) -> None:
+        """Adds up the rows of equal pairs, and sorts them."""
         pairs, order = self.pairs.sort()
         slots = (pairs.diff(prepend=pairs[:1]) != 0).cumsum(0)
-        self.rows = torch.zeros_like(self.rows).index_add_(
-            0, torch.empty_like(slots).scatter_(0, order, slots), self.rows
-        )
+        slot_of_row = torch.empty_like(slots).scatter_(0, order, slots)
+        self.rows = torch.zeros_like(self.rows).index_add_(0, slot_of_row, self.rows)
         self.pairs = pairs[:1].repeat(len(pairs)).scatter_(0, slots, pairs)  # unused slots hold rows of zeros
 
     def squares(self) -> Squares:
         by_pair = squared_norms(self.rows)
-        return Squares(by_pair.new_zeros(self.groups.count).index_add_(0, self.pairs // self.vocabulary, by_pair))
+        return Squares(by_pair.new_zeros(self.groups.count).index_add_(0, self.ids, by_pair))
+
+    def gram(self, without_ghosts: bool) -> Tensor:
+        """Only rows of one token meet. They are neighbours, and each group has at most one of them."""
+        count = self.groups.count
+        tokens = self.tokens
+        ids = self.ids
+        gram = self.rows.new_zeros(count, count)
+        step = max(count, costs_for(self.rows).tile)
+        for first in range(0, len(tokens), step):
+            tile = slice(first, first + step)
+            near = slice(max(0, first - count), first + step + count)
+            overlaps = (self.rows[tile] @ self.rows[near].T).mul_(tokens[tile, None] == tokens[near])
+            by_group = overlaps.new_zeros(count, overlaps.shape[1]).index_add_(0, ids[tile], overlaps)
+            gram.index_add_(0, ids[near], by_group.T)
+        return gram
 
     def stack(self, groups: range) -> Tensor:
         # The other groups' rows go to a spare one at either end.
-        size = len(groups) * self.vocabulary
-        places = (self.pairs - (groups.start * self.vocabulary - 1)).clamp(0, size + 1)
+        size = len(groups) * self.shape[0]
+        places = ((self.ids - groups.start) * self.shape[0] + self.tokens + 1).clamp(0, size + 1)
         tables = self.rows.new_zeros(size + 2, self.rows.shape[1]).index_add_(0, places, self.rows)
         return tables[1:-1].view(len(groups), *self.shape)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        tokens = self.pairs % self.vocabulary
-        rows = self.rows * weights.to(self.rows.dtype)[self.pairs // self.vocabulary, None]
+        rows = self.rows * weights.to(self.rows.dtype)[self.ids, None]
         if self.sparse:
-            return torch.sparse_coo_tensor(tokens[None], rows, tuple(self.shape), check_invariants=False)
-        return rows.new_zeros(self.vocabulary, rows.shape[1]).index_add_(0, tokens, rows).view(self.shape)
+            return torch.sparse_coo_tensor(self.tokens[None], rows, tuple(self.shape), check_invariants=False)
+        return rows.new_zeros(self.shape[0], rows.shape[1]).index_add_(0, self.tokens, rows).view(self.shape)
 
 
 def lookups(
@@ -63,10 +90,10 @@ def lookups(
 ) -> Lookups:
     """`ids` holds each token's group. The row of the token `padding` gets no gradient."""
     tokens = tokens.flatten().to(rows.device, torch.long)
-    rows = upcast(rows).reshape(len(tokens), -1)
+    rows = rows.reshape(len(tokens), -1)
     if padding >= 0:
         rows = rows * (tokens != padding)[:, None]
-    return Lookups(ids.flatten() * shape[0] + tokens % shape[0], rows, shape, groups, sparse)
+    return Lookups(tokens % shape[0] * groups.count + ids.flatten(), upcast(rows), shape, groups, sparse)
 
 
 def ids_along(axis: Axis, shape: Sequence[int], groups: Groups) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pcngd.gradients.costs import matrix_products
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers.elementwise import broadcast, scaled
 from pcngd.gradients.layers.shapes import TRANSPOSES, permutation_of
@@ -43,7 +44,7 @@ def product(names: tuple[str, str], op: Operation, index: int, has_alpha: bool =
     if op.is_complex():
         return None
     edge, is_transposed = op.before_casts(op.edges[index]), False
-    if ndim == 2 and stem_of(type(edge[0])) in TRANSPOSES and edge[0] not in op.hooked:
+    if ndim == 2 and stem_of(type(edge[0])) in TRANSPOSES and edge[0] not in op.watch.hooked:
         is_transposed = permutation_of(edge[0], 2) == [1, 0]
         edge = op.before_casts(edge[0].next_functions[0])  # type: ignore[arg-type]
     shape, axis = op.shapes[edge[0]][edge[1]], op.axis
@@ -55,8 +56,9 @@ def product(names: tuple[str, str], op: Operation, index: int, has_alpha: bool =
         if is_left == is_transposed:  # the weight has its inputs first, and Σ a δᵀ is the same kind of sum
             inputs, grad_outputs = grad_outputs, inputs
         if ndim == 3 and shape[0] > 1:
-            rows = torch.einsum("bpso,bpsi->bsoi", upcast(grad_outputs), upcast(inputs))
-            return PerExample(rows.flatten(1), shape, groups)
+            inputs, grad_outputs = (values.transpose(1, 2).flatten(0, 1) for values in (inputs, grad_outputs))
+            rows = matrix_products(grad_outputs.mT, inputs)  # one for each example and each matrix of the stack
+            return PerExample(rows.reshape(len(groups.ids), -1), shape, groups)
         return Product(LinearFactors(inputs.flatten(2), grad_outputs.flatten(2), shape), groups)
 
     return SharedUse(edge, term)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pcngd.gradients.costs import costs_for
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers.elementwise import broadcast, per_example
 from pcngd.gradients.operation import Flow, Mixes, Operation, Rule
@@ -40,9 +41,15 @@ def layer_norm(op: Operation, index: int) -> Flow:
 
 
 def _layer_norm_weight(grad: Tensor, saved: Any) -> Tensor:
+    # Half precision stays as it is until the sum: an fp32 copy would double the memory traffic.
+    normalised = torch.empty_like(grad)
     if not hasattr(type(saved.node), "_saved_result2"):  # RMSNorm; asking the node itself would unpack the tensor
-        return (upcast(saved["input"]) * saved["result1"]).mul_(grad)
-    return (upcast(saved["input"]) - saved["result1"]).mul_(saved["result2"]).mul_(grad)
+        return torch.mul(saved["input"], saved["result1"], out=normalised).mul_(grad)
+    mean = upcast(saved["result1"])
+    inverse_deviation = saved["result2"]
+    if costs_for(grad).is_gpu:  # one pass less, which a CPU would not vectorise
+        return torch.addcmul(-mean * inverse_deviation, saved["input"], inverse_deviation, out=normalised).mul_(grad)
+    return torch.sub(saved["input"], mean, out=normalised).mul_(inverse_deviation).mul_(grad)
 
 
 def group_norm(op: Operation, index: int) -> Flow:
@@ -50,17 +57,45 @@ def group_norm(op: Operation, index: int) -> Flow:
         return None
     if index != 1:
         return op.stride if index == 0 else channel_bias(op, index)
-    axis, channels = op.axis, op.shape[1:2]
+    axis = op.axis
+    channels = op.shape[1:2]
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
-        # Σ δ·(x − μ)/σ, without a pass over the map to normalise it again.
-        mean, inverse_deviation = (saved[name].view(len(grad), -1, 1) for name in ("result1", "result2"))
-        by_group = (len(grad), mean.shape[1], -1)
-        products = channel_sums(upcast(grad) * saved["input"]).view(by_group)
-        centred = torch.addcmul(products, mean, _summed_once(grad, saved).view(by_group), value=-1)
-        return per_example(centred.mul_(inverse_deviation).flatten(1), axis, channels, groups)
+        by_image = _group_norm_by_kernel if saved["input"].is_contiguous() else _group_norm_by_formula
+        return per_example(by_image(grad, saved), axis, channels, groups)
 
     return op.shared(1, term)
+
+
+def _group_norm_by_kernel(grad: Tensor, saved: Any) -> Tensor:
+    """The batch as one image with all the images' channels, whose weight's gradient is then each image's."""
+    images, channels = grad.shape[:2]
+    _, of_weight, of_bias = torch.ops.aten.native_group_norm_backward(
+        grad.contiguous().view(1, images * channels, -1),
+        saved["input"].view(1, images * channels, -1),
+        saved["result1"].reshape(1, -1),
+        saved["result2"].reshape(1, -1),
+        saved["weight"].repeat(images),
+        1,
+        images * channels,
+        grad.shape[2:].numel(),
+        saved["result1"].numel(),
+        (False, True, True),
+    )
+    saved[channel_sums] = of_bias.view(images, channels)
+    by_image: Tensor = of_weight.view(images, channels)
+    return by_image
+
+
+def _group_norm_by_formula(grad: Tensor, saved: Any) -> Tensor:
+    """Σ δ·(x − μ)/σ, without a pass over the map to normalise it again."""
+    images = grad.shape[0]
+    mean = saved["result1"].view(images, -1, 1)
+    inverse_deviation = saved["result2"].view(images, -1, 1)
+    by_group = (images, mean.shape[1], -1)
+    products = channel_sums(costs_for(grad).operand(grad) * saved["input"]).view(by_group)
+    centred = torch.addcmul(products, mean, _summed_once(grad, saved).view(by_group), value=-1)
+    return centred.mul_(inverse_deviation).flatten(1)
 
 
 def batch_norm(op: Operation, index: int) -> Flow:
@@ -76,7 +111,7 @@ def batch_norm(op: Operation, index: int) -> Flow:
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
         mean, inverse_deviation = _statistics(saved)
-        centred = upcast(saved["input"]) - _by_channel(mean, grad)
+        centred = torch.sub(saved["input"], _by_channel(mean, grad), out=torch.empty_like(grad))
         return per_example(channel_sums(centred.mul_(grad)) * inverse_deviation, axis, channels, groups)
 
     return op.shared(1, term)

@@ -1,16 +1,20 @@
 """Operations that move, cut or reduce dimensions. They keep the examples apart if they spare the batch's."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pcngd.gradients.operation import Flow, Operation, Rule, signed
 
 # The same entries in the same order. These need no rule.
 RESHAPES = {"Alias", "Clone", "ReshapeAlias", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View"}
 TRANSPOSES = {"Permute", "T", "Transpose"}
+# Their backward passes only move entries or add zeros, and so keep norms and inner products.
+KEEP_NORMS = {*RESHAPES, *TRANSPOSES, "Select", "Slice"}
 
 
 def permutation_of(node: Any, ndim: int) -> list[int]:
@@ -87,7 +91,7 @@ def complex_view(op: Operation, index: int) -> Flow:
 
 
 def indexing(op: Operation, index: int) -> Flow:
-    """`x[:, order]`, or `x[torch.arange(B), last]`, which reads the indices to see that they count up."""
+    """`x[:, order]`, or `x[torch.arange(B), last]`, where one of the indices counts up."""
     indices = op.argument("indices")
     indexed = [dim for dim, places in enumerate(indices) if places is not None]
     if any(indices[dim].dtype in (torch.bool, torch.uint8) for dim in indexed):
@@ -97,11 +101,18 @@ def indexing(op: Operation, index: int) -> Flow:
     end = first + len(op.shape) - len(spared)
     if not first <= op.axis.dim < end:
         return op.along(0, spared[op.axis.dim if op.axis.dim < first else op.axis.dim - (end - first)])
-    counting = torch.arange(op.shape[op.axis.dim], device="cpu").view(-1, *[1] * (end - 1 - op.axis.dim))
-    for dim in indexed:
-        if not indices[dim].is_meta and op.along(0, dim) and bool((indices[dim].cpu() == counting).all()):
-            return op.along(0, dim)
+    counting = [op.shape[op.axis.dim], *[1] * (end - 1 - op.axis.dim)]  # the shape of an index along the examples
+    candidates = [dim for dim in indexed if op.along(0, dim) and list(indices[dim].shape[-len(counting) :]) == counting]
+    # Reading an index from a GPU makes the host wait, so one that `torch.arange` made is looked for first.
+    for counts_up in (op.watch.counts_up, partial(_counts_up, counting)):
+        for dim in candidates:
+            if counts_up(indices[dim]):
+                return op.along(0, dim)
     return None
+
+
+def _counts_up(shape: list[int], indices: Tensor) -> bool:
+    return not indices.is_meta and bool((indices.cpu() == torch.arange(shape[0], device="cpu").view(shape)).all())
 
 
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
