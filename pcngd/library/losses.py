@@ -23,21 +23,24 @@ def default_loss(output: Any, targets: Any) -> Tensor:
     logits = getattr(output, "logits", output)
     if not isinstance(logits, Tensor):
         raise ValueError(f"the model returns a {type(output).__name__}, not logits; pass a loss= that takes it")
-    if logits.ndim < 2 or logits.shape[1] == 1:
+    shape = logits.shape
+    if len(shape) < 2 or shape[1] == 1:
         raise ValueError(
             "the model returns one logit, whose softmax is always 1, so cross-entropy gives no gradient; "
             f"give it one logit for each class, or pass {BINARY_LOSS}"
         )
     targets = torch.as_tensor(targets, device=logits.device)
-    if targets.shape == logits.shape:
+    targets_shape = targets.shape
+    if targets_shape == shape:
         _refuse_multi_hot(targets)
         return cross_entropy(logits, targets)
-    if logits.ndim == 2 and targets.shape[1:] == (1,):
+    if len(shape) == 2 and targets_shape == (shape[0], 1):
         targets = targets[:, 0]
-    if targets.is_floating_point() or targets.shape != logits.shape[:1] + logits.shape[2:]:
+        targets_shape = shape[:1]
+    if targets.is_floating_point() or targets_shape != shape[:1] + shape[2:]:
         raise ValueError(
             f"the default loss takes one integer class for each example, or a row of probabilities, and not targets "
-            f"of shape {tuple(targets.shape)} and type {targets.dtype} for logits of shape {tuple(logits.shape)}; "
+            f"of shape {tuple(targets_shape)} and type {targets.dtype} for logits of shape {tuple(shape)}; "
             "convert the targets, or pass a loss= that takes them"
         )
     return cross_entropy(logits, targets.long())

@@ -44,17 +44,21 @@ def labels_of(targets: Any, groups: Any, loss: Loss | None) -> Tensor:
 def membership_of(labels: Tensor, num_groups: int | None) -> Membership:
     """Reads the labels back from their device."""
     values = labels.cpu().numpy()
-    is_ignored = values == IGNORED
+    counted = values
     ignored = None
-    if is_ignored.any():
+    if values.min() < 0:
+        is_ignored = values == IGNORED
+        counted = values[~is_ignored]
         ignored = torch.from_numpy(is_ignored)
-        first_group = min(values[~is_ignored], default=0)
-        values = np.where(is_ignored, first_group, values)
-    numbers = np.unique(values)
-    _check_range(int(numbers[0]), int(numbers[-1]), num_groups)
-    ids = numbers.searchsorted(values)
-    sizes = np.bincount(ids[~is_ignored], minlength=len(numbers))
-    return Membership(numbers, sizes, ids, ignored)
+        values = np.where(is_ignored, min(counted, default=0), values)
+        if values.min() < 0:
+            raise ValueError(
+                f"group {values.min()} is negative; number the groups from 0, and mark ignored examples with -100"
+            )
+    _check_highest(int(values.max()), num_groups)
+    numbers = np.bincount(values).nonzero()[0]
+    sizes = np.bincount(counted, minlength=1)[numbers]
+    return Membership(numbers, sizes, numbers.searchsorted(values), ignored)
 
 
 def _checked(labels: Any, name: str) -> Tensor:
@@ -77,9 +81,7 @@ def _checked(labels: Any, name: str) -> Tensor:
     return labels.flatten().long()
 
 
-def _check_range(lowest: int, highest: int, num_groups: int | None) -> None:
-    if lowest < 0:
-        raise ValueError(f"group {lowest} is negative; number the groups from 0, and mark ignored examples with -100")
+def _check_highest(highest: int, num_groups: int | None) -> None:
     if max(highest, num_groups or 0) > MOST_GROUPS:
         raise ValueError(f"groups are numbered up to {MOST_GROUPS:,}; renumber them with unique(return_inverse=True)")
     if num_groups is not None and highest >= num_groups:

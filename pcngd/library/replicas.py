@@ -1,7 +1,6 @@
 """The processes of DistributedDataParallel. The engine goes round its hooks, so the sums over them are ours to make."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, distributed, nn
@@ -57,14 +56,13 @@ def replicas_of(model: nn.Module) -> Replicas | None:
     return Replicas(wrappers)
 
 
-@contextmanager
-def no_sync(model: nn.Module) -> Iterator[None]:
+def no_sync(model: nn.Module) -> ExitStack:
     """Keeps the wrappers inside the model from waiting for a backward pass that never comes."""
-    with ExitStack() as stack:
-        if distributed.is_available() and distributed.is_initialized():
-            for wrapper in _wrappers_in(model):
-                stack.enter_context(wrapper.no_sync())
-        yield
+    stack = ExitStack()
+    if misuse.has_several_processes():
+        for wrapper in _wrappers_in(model):
+            stack.enter_context(wrapper.no_sync())
+    return stack
 
 
 def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:

@@ -1,6 +1,7 @@
 """One step's direction, from one batch or from several that are normalised together."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -84,24 +85,23 @@ class Step:
         present = holders.nonzero()[0]
         with no_sync(self.model):
             gradients = self._joint_gradients(present, split=(holders[present] > 1).nonzero()[0].tolist())
-            numbers = self._on_device(present)
             if self.weights is None:
                 direction, norms = gradients.sweep(self._to_unit_length)
             else:
-                direction, norms = self._weighted_sum(self.weights, gradients, numbers, sizes[present])
+                direction, norms = self._weighted_sum(self.weights, gradients, present, sizes[present])
         for batch in self.batches:
             batch.finish()
         self._warn_of_surprises()
         mean_norms = self.unscaled(norms) / self._on_device(np.maximum(sizes[present], 1))
         if len(present) < len(sizes):
-            mean_norms = mean_norms.new_zeros(len(sizes)).index_copy_(0, numbers, mean_norms)
+            mean_norms = mean_norms.new_zeros(len(sizes)).index_copy_(0, self._on_device(present), mean_norms)
         return self._as_autograd_gives(direction), mean_norms
 
     def mean_loss(self, batches: Sequence[MicroBatch]) -> Tensor:
         """Over these batches' examples that are not ignored, or 0 without any."""
-        losses = upcast(torch.cat([batch.losses for batch in batches]))
+        total = reduce(torch.add, [upcast(batch.losses).sum() for batch in batches])
         counted = sum(batch.counted_examples() for batch in batches)
-        return self.unscaled(losses.sum() / (counted + (counted == 0)))
+        return self.unscaled(total / (counted + (counted == 0)))
 
     def unscaled(self, value: Any) -> Any:
         """Without the GradScaler's factor."""
@@ -143,13 +143,20 @@ class Step:
         return _with_overflows(unit_length(self.unscaled(norms)), norms)
 
     def _weighted_sum(
-        self, weighting: Weighting, gradients: JointGradients, numbers: Tensor, sizes: np.ndarray
+        self, weighting: Weighting, gradients: JointGradients, numbers: np.ndarray, sizes: np.ndarray
     ) -> tuple[Gradient, Tensor]:
         groups = gradients.at_once()
         scale = 1 if self.scale is None else self.scale
-        rows = self._on_device(sizes.nonzero()[0])  # a group of ignored examples alone is not present
-        dtype = self.parameters[0].dtype
-        weights = weights_from(weighting, groups, rows, numbers[rows], self._on_device(sizes)[rows], dtype, scale)
+        rows = sizes.nonzero()[0]  # a group of ignored examples alone is not present
+        weights = weights_from(
+            weighting,
+            groups,
+            self._on_device(rows),
+            self._on_device(numbers[rows]),
+            self._on_device(sizes[rows]),
+            self.parameters[0].dtype,
+            scale,
+        )
         return groups.weighted_sum(_with_overflows(weights, groups.norms)), groups.norms
 
     def _as_autograd_gives(self, direction: Gradient) -> Gradient:
