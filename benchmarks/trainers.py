@@ -22,13 +22,16 @@ from torch.utils.data import DataLoader
 
 from benchmarks.measuring import hardware
 from benchmarks.models import TOKENS, VOCABULARY, from_transformers
+from benchmarks.pretrained import IMAGE_SIDE, pretrained_resnet
 from benchmarks.tables import markdown
-from experiments import fine_tuning
 from pcngd.integrations.lightning import per_class_loss
 from pcngd.integrations.transformers import PerClassTrainer
 from pcngd.machine import keep_freed_memory
 
-CLASSES, BATCH, STEPS, ROUNDS = 10, 40, 6, 3
+CLASSES = 10
+BATCH = 40
+STEPS = 6
+ROUNDS = 3
 ACCUMULATIONS = (1, 4)
 
 Examples = list[dict[str, Tensor]]
@@ -49,7 +52,6 @@ def with_transformers(model: nn.Module, examples: Examples, per_class: bool, acc
             per_device_train_batch_size=BATCH // accumulation,
             gradient_accumulation_steps=accumulation,
             max_steps=STEPS,
-            bf16="pixel_values" in examples[0],  # as in the fine-tuning trial
             save_strategy="no",
             use_cpu=True,
             disable_tqdm=True,
@@ -65,14 +67,17 @@ def with_transformers(model: nn.Module, examples: Examples, per_class: bool, acc
 class Classifier(lightning.LightningModule):
     def __init__(self, model: nn.Module, per_class: bool) -> None:
         super().__init__()
-        self.model, self.per_class, self.ends = model, per_class, list[float]()
+        self.model = model
+        self.per_class = per_class
+        self.ends: list[float] = []
 
     def forward(self, tokens: Tensor) -> Any:
         return self.model(tokens).logits
 
     def training_step(self, batch: dict[str, Tensor]) -> Tensor:
-        inputs, targets = batch["input_ids"], batch["labels"]
-        return per_class_loss(self, inputs, targets)[0] if self.per_class else F.cross_entropy(self(inputs), targets)
+        if self.per_class:
+            return per_class_loss(self, batch["input_ids"], batch["labels"])[0]
+        return F.cross_entropy(self(batch["input_ids"]), batch["labels"])
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.ends.append(time.perf_counter())
@@ -105,7 +110,7 @@ def examples_of(name: str, inputs: Tensor) -> Examples:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pretrained", action="store_true", help="also the trial's ResNet-18, which is downloaded")
+    parser.add_argument("--pretrained", action="store_true", help="also a pretrained ResNet-18, which is downloaded")
     given = parser.parse_args()
     torch.set_num_threads(1)
     keep_freed_memory()
@@ -113,13 +118,13 @@ def main() -> None:
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     texts = examples_of("input_ids", torch.randint(3, VOCABULARY, (BATCH * STEPS, TOKENS)))
-    images = examples_of("pixel_values", torch.randn(BATCH * STEPS, 3, fine_tuning.SIDE, fine_tuning.SIDE))
+    images = examples_of("pixel_values", torch.randn(BATCH * STEPS, 3, IMAGE_SIDE, IMAGE_SIDE))
     cases: dict[str, tuple[Train, Callable[[], Any], Examples]] = {
         "`PerClassTrainer`, BERT": (with_transformers, lambda: from_transformers("bert", CLASSES).model, texts),
         "Lightning, BERT": (with_lightning, lambda: from_transformers("bert", CLASSES).model, texts),
     }
     if given.pretrained:
-        cases["`PerClassTrainer`, the trial's ResNet-18"] = (with_transformers, fine_tuning.pretrained, images)
+        cases["`PerClassTrainer`, ResNet-18"] = (with_transformers, lambda: pretrained_resnet(CLASSES), images)
     rows = [[name, *(f"{ratio(*case, parts):.2f}" for parts in ACCUMULATIONS)] for name, case in cases.items()]
     header = ["", *(f"{parts} × {BATCH // parts} examples" for parts in ACCUMULATIONS)]
     print(f"{hardware(torch.device('cpu'))}\n\n{markdown(header, rows)}")

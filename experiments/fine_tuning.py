@@ -1,190 +1,241 @@
-"""Fine-tunes a pretrained ResNet-18 on long-tailed CIFAR-10, with `Trainer` and with `PerClassTrainer`.
+"""Fine-tunes pretrained models on imbalanced images and text, with `PerClassTrainer` and with five rivals.
 
-python -m experiments.fine_tuning DataFolder [--scores FILE]
+python -m experiments.fine_tuning DataFolder [--tasks images text] [--scores FILE]
 
-A run that the scores already hold is not repeated.
+Every method gets the same search on validation data, and every run trains until it stops improving. The chosen
+setting is then run on fresh seeds. Each run's scores are stored as it ends, and a stored run is not repeated.
 """
 
 import argparse
-import csv
-import warnings
+import math
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from pathlib import Path
-from statistics import mean, stdev
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 import transformers
-from timm.layers.norm_act import freeze_batch_norm_2d
-from torch import Tensor, nn
+from scipy import stats
+from sklearn.metrics import recall_score
+from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.data import StackDataset
 
 import pcngd
 from benchmarks.tables import markdown
-from pcngd.data.cifar import read_cifar10
-from pcngd.data.source import Examples
+from experiments.fine_tuning_tasks import TASKS, Task
 from pcngd.integrations.transformers import PerClassTrainer
 
-MODEL, SIDE, CLASSES = "timm/resnet18.a1_in1k", 64, 10
-MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)  # ImageNet's
-COUNTS = np.geomspace(1000, 10, CLASSES).round().astype(int)
-VALID, TEST = 50, 200  # of each class
-BATCH, STEPS, EVALUATIONS = 40, 120, 4
-SEEDS = (1, 2, 3)  # the first one chooses the rate
-RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2)
-FIRST_RATES = (1e-4, 3e-4, 1e-3)
-METHODS = ("plain", "class-weighted", "oversampled", "per-class", "per-class, oversampled")
+RIVALS = ("plain", "class weights", "oversampling", "logit-adjusted loss", "post-hoc logit adjustment")
+METHODS = (*RIVALS, "per-class", "per-class with oversampling")
+METHODS_WITH_A_STRENGTH = ("class weights", "logit-adjusted loss")  # the exponent on the class frequencies
+POST_HOC_STRENGTHS = np.arange(31) / 10
+FIRST_RATES = {"images": 4e-4, "text": 1e-4}
+BATCH_SIZE = 40
+PATIENCE = 5  # evaluations without a better validation score
+MOST_EVALUATIONS = 100
+SEARCH_SEEDS = (1, 2)
+FRESH_SEEDS = (11, 12, 13, 14, 15)
 
-Run = tuple[str, float, int]  # a method, a rate and a seed
+
+class Setting(NamedTuple):
+    task: str
+    method: str
+    rate: float
+    strength: float = 1.0
 
 
 class Oversampled(transformers.Trainer):
     """The batches of `PerClassTrainer(oversample=True)`, with the plain gradient."""
 
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        sampler = pcngd.ClassBatchSampler(train_dataset.datasets["labels"], BATCH, oversample=True)
-        return [row for batch in sampler for row in batch]
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
+        examples: Any = self.train_dataset
+        sampler = pcngd.ClassBatchSampler([example["labels"] for example in examples], BATCH_SIZE, oversample=True)
+        return torch.utils.data.DataLoader(examples, batch_sampler=sampler, collate_fn=self.data_collator)
 
 
-class KeepBest(transformers.TrainerCallback):
+class StopAtTheBest(transformers.TrainerCallback):
+    """Keeps the weights with the best validation macro recall, and stops when that has not risen for a while."""
+
     def __init__(self) -> None:
-        self.recall, self.step, self.weights = -1.0, 0, dict[str, Tensor]()
+        self.metrics = {"eval_macro": -math.inf}
+        self.step = 0
+        self.weights: dict[str, Tensor] = {}
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if given["metrics"]["eval_macro"] > self.recall:
-            self.recall, self.step = given["metrics"]["eval_macro"], state.global_step
+        if given["metrics"]["eval_macro"] > self.metrics["eval_macro"]:
+            self.metrics = given["metrics"]
+            self.step = state.global_step
             self.weights = deepcopy(given["model"].state_dict())
+        if state.global_step >= self.step + PATIENCE * args.eval_steps:
+            control.should_training_stop = True
 
 
-def dataset(examples: Examples, places: list[np.ndarray]) -> StackDataset:
-    chosen = examples.pick(np.concatenate(places))
-    images = F.interpolate(torch.from_numpy(chosen.inputs[chosen.rows]) / 255, SIDE, mode="bilinear")
-    columns: dict[str, Any] = {"pixel_values": (images - MEAN) / STD, "labels": torch.from_numpy(chosen.labels)}
-    return StackDataset(**columns)
+def recalls(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """In percent."""
+    by_class = 100 * recall_score(labels, logits.argmax(1), labels=np.unique(labels), average=None)
+    return {"macro": by_class.mean(), "worst": by_class.min()}
 
 
-def splits(folder: str, seed: int) -> tuple[StackDataset, StackDataset, StackDataset]:
-    """The validation images come from the published training set."""
-    source, rng = read_cifar10(cast(Any, SimpleNamespace(DataFolder=folder))), np.random.default_rng(seed)
-    assert source.test is not None
-    members = [rng.permutation(places) for places in source.train.by_class(CLASSES)]
-    return (
-        dataset(source.train, [places[:count] for places, count in zip(members, COUNTS, strict=True)]),
-        dataset(source.train, [places[-VALID:] for places in members]),
-        dataset(source.test, [places[:TEST] for places in source.test.by_class(CLASSES)]),
-    )
+def new_trainer(setting: Setting, prior: Tensor, **arguments: Any) -> transformers.Trainer:
+    """`prior` holds the classes' frequencies in the training set."""
+
+    def class_weighted(output: Any, labels: Tensor, num_items_in_batch: Any = None) -> Tensor:
+        weights = prior**-setting.strength
+        weights /= weights @ prior  # an example's weight is 1 on average
+        return F.cross_entropy(output.logits, labels, weights.to(output.logits), reduction="none").mean()
+
+    def logit_adjusted(output: Any, labels: Tensor, num_items_in_batch: Any = None) -> Tensor:
+        return F.cross_entropy(output.logits + setting.strength * prior.log().to(output.logits), labels)
+
+    if setting.method.startswith("per-class"):
+        arguments["args"].max_grad_norm = 0  # its default, without the warning
+        return PerClassTrainer(**arguments, oversample=setting.method != "per-class")
+    if setting.method == "oversampling":
+        return Oversampled(**arguments)
+    losses = {"class weights": class_weighted, "logit-adjusted loss": logit_adjusted}
+    return transformers.Trainer(**arguments, compute_loss_func=losses.get(setting.method))
 
 
-def pretrained() -> nn.Module:
-    """With BatchNorm frozen, as is usual for small batches."""
-    classifier = transformers.AutoModelForImageClassification
-    model: nn.Module = classifier.from_pretrained(MODEL, num_labels=CLASSES, ignore_mismatched_sizes=True)
-    return freeze_batch_norm_2d(model)
+def fine_tune(task: Task, setting: Setting, seed: int) -> dict[str, float]:
+    """One run's scores, at the step with the best validation macro recall."""
+    counts = np.bincount([example["labels"] for example in task.train])
+    prior = counts / counts.sum()
+    shifts = POST_HOC_STRENGTHS if setting.method == "post-hoc logit adjustment" else [0.0]
 
+    def validate(prediction: Any) -> dict[str, float]:
+        candidates = [
+            recalls(prediction.predictions - shift * np.log(prior), prediction.label_ids) | {"shift": shift}
+            for shift in shifts
+        ]
+        return max(candidates, key=lambda scores: scores["macro"])
 
-def recalls(prediction: Any) -> dict[str, float]:
-    is_correct = prediction.predictions.argmax(1) == prediction.label_ids
-    by_class = [100 * is_correct[prediction.label_ids == number].mean() for number in range(CLASSES)]
-    return {"macro": round(mean(by_class), 2), "worst": round(min(by_class), 2)}
-
-
-def class_weighted(output: Any, labels: Tensor, num_items_in_batch: Any = None) -> Tensor:
-    weights = torch.from_numpy(COUNTS.mean() / COUNTS).to(output.logits)
-    return F.cross_entropy(output.logits, labels, weights, reduction="none").mean()
-
-
-def trainer_for(method: str, **given: Any) -> transformers.Trainer:
-    if method.startswith("per-class"):
-        return PerClassTrainer(**given, oversample=method.endswith("oversampled"))
-    if method == "oversampled":
-        return Oversampled(**given)
-    return transformers.Trainer(**given, compute_loss_func=class_weighted if method == "class-weighted" else None)
-
-
-def fine_tune(folder: str, method: str, rate: float, seed: int) -> dict[str, float]:
-    (train, valid, test), best = splits(folder, seed), KeepBest()
     transformers.set_seed(seed)
-    with TemporaryDirectory() as output:
+    model = task.new_model()
+    best = StopAtTheBest()
+    with TemporaryDirectory() as output_folder:
         args = transformers.TrainingArguments(
-            output,
-            learning_rate=rate,
-            warmup_steps=STEPS // 10,
-            max_steps=STEPS,
-            per_device_train_batch_size=BATCH,
-            per_device_eval_batch_size=100,
+            output_folder,
+            learning_rate=setting.rate,
+            lr_scheduler_type="constant_with_warmup",
+            warmup_steps=task.evaluate_every // 2,
+            max_steps=MOST_EVALUATIONS * task.evaluate_every,
+            per_device_train_batch_size=BATCH_SIZE,
+            per_device_eval_batch_size=BATCH_SIZE,
             eval_strategy="steps",
-            eval_steps=STEPS // EVALUATIONS,
+            eval_steps=task.evaluate_every,
             save_strategy="no",
-            bf16=True,
+            bf16=torch.cuda.is_available(),  # a CPU without bf16 arithmetic is many times slower in it
             use_cpu=not torch.cuda.is_available(),
             seed=seed,
             disable_tqdm=True,
         )
-        data = {"train_dataset": train, "eval_dataset": valid, "compute_metrics": recalls}
-        trainer = trainer_for(method, model=(model := pretrained()), args=args, callbacks=[best], **data)
+        trainer = new_trainer(
+            setting,
+            torch.from_numpy(prior),
+            model=model,
+            args=args,
+            train_dataset=task.train,
+            eval_dataset=task.valid,
+            data_collator=task.collator,
+            compute_metrics=validate,
+            callbacks=[best],
+        )
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
         model.load_state_dict(best.weights)
-        scores: Any = trainer.predict(test).metrics
-    return {"step": best.step, "valid": best.recall, "test": scores["test_macro"], "worst": scores["test_worst"]}
+        test: Any = trainer.predict(task.test)  # type: ignore[arg-type]
+    shift = best.metrics["eval_shift"]
+    test_recalls = recalls(test.predictions - shift * np.log(prior), test.label_ids)
+    return {
+        "best_step": best.step,
+        "last_step": trainer.state.global_step,
+        "stopped_early": trainer.state.global_step < args.max_steps,
+        "post_hoc_strength": shift,
+        "valid": round(best.metrics["eval_macro"], 2),
+        "valid_worst": round(best.metrics["eval_worst"], 2),
+        "test": round(test_recalls["macro"], 2),
+        "test_worst": round(test_recalls["worst"], 2),
+    }
 
 
 class Scores:
-    """A row for each run: the step with the best validation macro recall, and its recalls in percent."""
+    """A CSV file with a row for each run. A run that it lacks is made by `run(setting, seed)`, and appended."""
 
-    COLUMNS = ("step", "valid", "test", "worst")
+    def __init__(self, path: Path, run: Callable[[Setting, int], dict[str, float]]) -> None:
+        self.path = path
+        self.run = run
+        self.rows: dict[tuple[Any, ...], dict[str, Any]] = {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists():
+            for row in pd.read_csv(path, converters={"rate": float}).to_dict("records"):
+                self.rows[tuple(row[name] for name in (*Setting._fields, "seed"))] = row
 
-    def __init__(self, path: Path, folder: str) -> None:
-        self.path, self.folder = path, folder
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._append("method", "rate", "seed", *self.COLUMNS)
-        self.known: dict[Run, dict[str, float]] = {
-            (row["method"], float(row["rate"]), int(row["seed"])): {name: float(row[name]) for name in self.COLUMNS}
-            for row in csv.DictReader(path.read_text().splitlines())
-        }
-
-    def __getitem__(self, run: Run) -> dict[str, float]:
-        if run not in self.known:
-            self.known[run] = fine_tune(self.folder, *run)
-            self._append(*run, *(self.known[run][name] for name in self.COLUMNS))
-        return self.known[run]
-
-    def _append(self, *cells: object) -> None:
-        with self.path.open("a", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerow(cells)
+    def of(self, setting: Setting, seeds: Sequence[int]) -> pd.DataFrame:
+        for seed in seeds:
+            if (*setting, seed) not in self.rows:
+                row = setting._asdict() | {"seed": seed} | self.run(setting, seed)
+                pd.DataFrame([row]).to_csv(self.path, mode="a", header=not self.rows, index=False)
+                self.rows[(*setting, seed)] = row
+                print(*(f"{name}={value}" for name, value in row.items()), flush=True)
+        return pd.DataFrame([self.rows[(*setting, seed)] for seed in seeds])
 
 
-def best_rate(scores: Scores, method: str) -> float:
-    """The grid grows until the best rate has a worse one on either side."""
-    tried = set(FIRST_RATES)
+def neighbours(setting: Setting) -> list[Setting]:
+    settings = [setting._replace(rate=setting.rate * factor) for factor in (0.5, 2)]
+    if setting.method in METHODS_WITH_A_STRENGTH:
+        settings += [setting._replace(strength=setting.strength + change) for change in (-0.25, 0.25)]
+    return [neighbour for neighbour in settings if neighbour.strength > 0]
+
+
+def best_setting(scores: Scores, task: str, method: str) -> Setting:
+    """Climbs until no neighbouring setting has a better mean validation score."""
+    setting = Setting(task, method, FIRST_RATES[task])
     while True:
-        best = max(sorted(tried), key=lambda rate: scores[method, rate, SEEDS[0]]["valid"])
-        if best in (RATES[0], RATES[-1]):
-            raise RuntimeError(f"the best rate for {method} is at the end of RATES; add one beyond it")
-        neighbours = {RATES[RATES.index(best) - 1], RATES[RATES.index(best) + 1]}
-        if neighbours <= tried:
+        candidates = [setting, *neighbours(setting)]
+        best = max(candidates, key=lambda candidate: scores.of(candidate, SEARCH_SEEDS)["valid"].mean())
+        if best == setting:
             return best
-        tried |= neighbours
+        setting = best
+
+
+def results_table(scores: Scores, task: str) -> str:
+    """The differences are paired by seed, and are from the rival with the best validation score."""
+    runs = {method: scores.of(best_setting(scores, task, method), FRESH_SEEDS) for method in METHODS}
+    best_rival = max(RIVALS, key=lambda method: runs[method]["valid"].mean())
+    rows = []
+    for method, frame in runs.items():
+        differences = frame["test"] - runs[best_rival]["test"]
+        margin = stats.t.ppf(0.975, len(differences) - 1) * differences.sem()
+        cells = [method, f"{frame['rate'][0]:g}", f"{frame['best_step'].median():.0f}"]
+        if not frame["stopped_early"].all():
+            cells[-1] += " (still improving)"
+        cells += [f"{frame[name].mean():.1f} ± {frame[name].std():.1f}" for name in ("valid", "test", "test_worst")]
+        rows.append([*cells, f"{differences.mean():+.1f} ± {margin:.1f}"])
+    header = ["method", "rate", "best step", "validation", "test", "worst class"]
+    return markdown([*header, f"test − {best_rival}, with its 95% interval"], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("DataFolder", help="where the data are, or get downloaded to")
-    parser.add_argument("--scores", type=Path, default=Path(__file__).parent / "scores/fine_tuning.csv")
-    given = parser.parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("DataFolder", type=Path, help="the folder with chemprot/, to which CIFAR-10 is downloaded")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="by default, both")
+    default_scores = Path(__file__).parent / "scores/fine_tuning.csv"
+    parser.add_argument("--scores", type=Path, default=default_scores, help="the CSV file that stores the runs")
+    arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", "PerClassTrainer leaves out")
-    scores, rows = Scores(given.scores, given.DataFolder), []
-    for method in METHODS:
-        rate = best_rate(scores, method)
-        columns = [[scores[method, rate, seed][name] for seed in SEEDS] for name in ("valid", "test", "worst")]
-        rows.append([method, f"{rate:g}", *(f"{mean(values):.1f} ± {stdev(values):.1f}" for values in columns)])
-    print(markdown(["method", "rate", "validation", "test", "worst class"], rows))
+    transformers.logging.set_verbosity_error()
+
+    def run(setting: Setting, seed: int) -> dict[str, float]:
+        return fine_tune(TASKS[setting.task](arguments.DataFolder, seed), setting, seed)
+
+    if "text" in arguments.tasks:
+        TASKS["text"](arguments.DataFolder, 0)  # a missing file is refused now, and not hours later
+    scores = Scores(arguments.scores, run)
+    for task in arguments.tasks:
+        print(f"\n{task}\n\n{results_table(scores, task)}", flush=True)
 
 
 if __name__ == "__main__":
