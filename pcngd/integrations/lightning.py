@@ -2,20 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
 from pcngd.gradients.gradient import Gradient, Loss
-from pcngd.library.calls import uncompiled
+from pcngd.library import misuse
+from pcngd.library.calls import caller, uncompiled
+from pcngd.library.membership import labels_of, membership_of
+from pcngd.library.micro_batch import MicroBatch, Work, mean_loss
 from pcngd.library.step import Step
 
 __all__ = ["per_class_loss"]
 
-UNFINISHED = "_pcngd_unfinished"  # the trainer holds it, so that it goes when the trainer does
+# The trainer holds these attributes, so that they go when it does.
+UNFINISHED = "_pcngd_unfinished"
+LAST_BACKWARD_PASS = "_pcngd_last_backward_pass"
 
 
 @uncompiled
@@ -28,6 +34,7 @@ def per_class_loss(
     *,
     forward: Callable[..., Any] | None = None,
     unpack: bool = False,
+    accumulate: bool = False,
     **options: Any,
 ) -> tuple[Tensor, Any]:
     """Runs the module, and returns a loss whose backward pass gives the sum of the classes' normalised gradients.
@@ -48,6 +55,8 @@ def per_class_loss(
         groups: one integer for each example, if the groups to normalise are not the targets.
         forward: is called in place of the module, such as `self.net`.
         unpack: True calls `module(**inputs)` for a dict, or `module(*inputs)` for a tuple or a list.
+        accumulate: True allows adding d to the direction of another call. That is refused by default, because two
+            normalised halves do not add up to a normalised batch. `accumulate_grad_batches` does not need it.
         options: `num_groups`, `chunk_size`, `weights`, `batch_norm` and `synchronise`, as in `pcngd.backward`.
 
     Returns:
@@ -78,10 +87,11 @@ def per_class_loss(
     """
     trainer = module.trainer
     if not trainer.training:
-        step = Step(module, synchronise=False)
-        batch = step.add(inputs, targets, loss, groups, unpack, forward)
-        batch.preview()
-        return step.mean_loss([batch]), batch.logits
+        run = caller(module if forward is None else forward, inputs, unpack)
+        members = membership_of(labels_of(targets, groups, loss), num_groups=None)
+        batch = MicroBatch(Work(module, [], run, inputs, targets, loss, members, groups_are_targets=groups is None))
+        batch.evaluate()
+        return mean_loss([batch]), batch.logits
     step = _step_of(module, options)
     batch = step.add(inputs, targets, loss, groups, unpack, forward)
     if trainer.fit_loop._should_accumulate():
@@ -92,8 +102,10 @@ def per_class_loss(
         direction, _ = step.direction()
     # Lightning divides the loss by the number of batches and scales it. The direction is whole, and already scaled.
     factor = step.unscaled(trainer.accumulate_grad_batches)
-    mean_loss = step.mean_loss([batch]).requires_grad_()
-    return WithGradient.apply(mean_loss, factor, list(direction.values()), *direction), batch.logits
+    batch_loss = WithGradient.apply(mean_loss([batch]).requires_grad_(), factor, list(direction.values()), *direction)
+    if direction and not accumulate:
+        batch_loss.register_hook(partial(_refuse_to_accumulate, trainer, list(direction)))
+    return batch_loss, batch.logits
 
 
 class WithGradient(torch.autograd.Function):
@@ -115,6 +127,21 @@ class WithGradient(torch.autograd.Function):
         hooked.add_to_grad()
         direction.update((parameter, torch.zeros_like(part)) for parameter, part in hooked.items())
         return None, None, None, *direction.values()
+
+
+def _refuse_to_accumulate(trainer: Trainer, parameters: list[Tensor], grad: Tensor) -> None:
+    """Runs in the backward pass, since `.grad` may be cleared between the call and then."""
+    backward_pass = torch._C._current_graph_task_id()
+    earlier_pass, earlier_parameters = vars(trainer).get(LAST_BACKWARD_PASS, (None, ()))
+    if earlier_pass == backward_pass and set(parameters).intersection(earlier_parameters):
+        raise ValueError(
+            "this loss is the sum of two calls of per_class_loss, and normalised parts do not add up to a normalised "
+            "batch; join their examples into one batch, or their losses into one loss=. To add the two directions on "
+            "purpose, pass accumulate=True to both"
+        )
+    vars(trainer)[LAST_BACKWARD_PASS] = (backward_pass, parameters)
+    misuse.refuse_to_accumulate(parameters)
+    torch.autograd.Variable._execution_engine.queue_callback(partial(misuse.remember_grad, parameters))
 
 
 @dataclass

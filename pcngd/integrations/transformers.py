@@ -19,6 +19,7 @@ from pcngd.gradients.weighting import Weighting
 from pcngd.library import misuse
 from pcngd.library.calls import uncompiled
 from pcngd.library.losses import SOFTMAX_LOSS, default_loss
+from pcngd.library.micro_batch import mean_loss
 from pcngd.library.nested import take_rows
 from pcngd.library.sampler import ClassBatchSampler, one_for_each
 from pcngd.library.step import Step, check_options
@@ -131,7 +132,7 @@ class PerClassTrainer(Trainer):
         with self.compute_loss_context_manager():
             direction, _ = step.direction()
         direction.add_to_grad()
-        return step.mean_loss(step.batches).to(self.args.device)
+        return mean_loss(step.batches).to(self.args.device)
 
     def _within_batch_size(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
         """A batch that has grown to hold every class is cut, so that it needs no more memory than the user allowed."""

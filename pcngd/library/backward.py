@@ -10,6 +10,7 @@ from pcngd.gradients.gradient import Loss
 from pcngd.gradients.weighting import Weighting
 from pcngd.library import misuse
 from pcngd.library.calls import uncompiled
+from pcngd.library.micro_batch import mean_loss
 from pcngd.library.step import Step
 
 
@@ -121,5 +122,5 @@ def backward(
     direction, norms = step.direction()
     direction.add_to_grad()
     misuse.remember_grad(step.parameters)
-    mean_loss = step.mean_loss([batch])
-    return BackwardResult(mean_loss, batch.logits, norms.to(mean_loss.dtype))
+    batch_loss = mean_loss([batch])
+    return BackwardResult(batch_loss, batch.logits, norms.to(batch_loss.dtype))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from pcngd.gradients import engine
 from pcngd.gradients.gradient import Loss
 from pcngd.gradients.groups import groups_on_host
 from pcngd.gradients.joint import Piece
+from pcngd.gradients.precision import upcast
 from pcngd.gradients.replay import Snapshot
 from pcngd.library.losses import LossWatch, default_loss
 from pcngd.library.membership import IGNORED, Membership
@@ -28,10 +30,10 @@ class Work:
     inputs: Any
     targets: Any
     loss: Loss | None
-    scale: Tensor | None  # a GradScaler's factor on the losses
     members: Membership
     groups_are_targets: bool
-    approximate: bool
+    scale: Tensor | None = None  # a GradScaler's factor on the losses
+    approximate: bool = False
 
 
 class MicroBatch:
@@ -58,10 +60,15 @@ class MicroBatch:
     @torch.no_grad()
     def preview(self) -> None:
         """Sets `losses` and `logits` by a forward pass of its own, which the pass for the gradients will repeat."""
+        self._before_preview = Snapshot(self.work.parameters[0], self.work.model.buffers())
+        self.evaluate()
+
+    def evaluate(self) -> None:
+        """Sets `losses` and `logits` by an ordinary forward pass."""
         work = self.work
-        self._before_preview = Snapshot(work.parameters[0], work.model.buffers())
         self.logits = work.run(work.inputs)
-        self.losses = self.losses_of(self.logits, (work.targets, work.members.ignored))
+        losses = self.losses_of(self.logits, (work.targets, work.members.ignored))
+        self.losses = losses.expand(len(work.members.ids))  # a loss that is only evaluated may be a mean already
 
     def losses_of(self, logits: Any, marked_targets: tuple[Any, Tensor | None]) -> Tensor:
         """The marks of the ignored examples travel with the targets, so that chunks cut both."""
@@ -126,3 +133,12 @@ class MicroBatch:
         self.reached = engine_pass.reached
         self.sparse = engine_pass.sparse()
         return engine_pass
+
+
+def mean_loss(batches: Sequence[MicroBatch]) -> Tensor:
+    """Over these batches' examples that are not ignored, or 0 without any."""
+    total = reduce(torch.add, [upcast(batch.losses).sum() for batch in batches])
+    if batches[0].work.scale is not None:
+        total = total / batches[0].work.scale
+    counted = sum(batch.counted_examples() for batch in batches)
+    return total / (counted + (counted == 0))

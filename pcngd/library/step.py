@@ -1,7 +1,6 @@
 """One step's direction, from one batch or from several that are normalised together."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from pcngd.gradients.gradient import Gradient, Loss, trainable
 from pcngd.gradients.independence import has_batch_norm_in_training
 from pcngd.gradients.joint import JointGradients
-from pcngd.gradients.precision import upcast
 from pcngd.gradients.weighting import Weighting, unit_length, weights_from
 from pcngd.library import misuse
 from pcngd.library.calls import caller
@@ -61,6 +59,7 @@ class Step:
         """Nothing runs yet. `forward` will be called in place of the model."""
         members = membership_of(labels_of(targets, groups, loss), self.num_groups)
         run = caller(self.model if forward is None else forward, inputs, unpack)
+        groups_are_targets = groups is None
         work = Work(
             self.model,
             self.parameters,
@@ -68,9 +67,9 @@ class Step:
             inputs,
             targets,
             loss,
-            self.scale,
             members,
-            groups is None,
+            groups_are_targets,
+            self.scale,
             self.approximate,
         )
         if self.chunk_size and self.chunk_size < len(members.ids):
@@ -96,12 +95,6 @@ class Step:
         if len(present) < len(sizes):
             mean_norms = mean_norms.new_zeros(len(sizes)).index_copy_(0, self._on_device(present), mean_norms)
         return self._as_autograd_gives(direction), mean_norms
-
-    def mean_loss(self, batches: Sequence[MicroBatch]) -> Tensor:
-        """Over these batches' examples that are not ignored, or 0 without any."""
-        total = reduce(torch.add, [upcast(batch.losses).sum() for batch in batches])
-        counted = sum(batch.counted_examples() for batch in batches)
-        return self.unscaled(total / (counted + (counted == 0)))
 
     def unscaled(self, value: Any) -> Any:
         """Without the GradScaler's factor."""

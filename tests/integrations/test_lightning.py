@@ -92,7 +92,10 @@ def test_a_step_shared_with_validation_gives_the_plain_loss_there():
             return DataLoader(self.data, batch_size=24)
 
     module = Validated()
-    logged = fit(module, max_epochs=1, accumulate_grad_batches=2).callback_metrics["loss"]
+    trainer = fit(module, max_epochs=1, accumulate_grad_batches=2)
+    logged = trainer.callback_metrics["loss"]
+    module.freeze()
+    assert trainer.validate(module, verbose=False) == [{"loss": pytest.approx(float(logged))}]
     inputs, targets = module.data.tensors
     assert float(logged) == pytest.approx(F.cross_entropy(module(inputs.double()), targets).item())
 
@@ -171,3 +174,25 @@ class Twice(Classifier):
 def test_what_cannot_be_accumulated_is_refused(module, message):
     with pytest.raises(ValueError, match=message):
         fit(module, accumulate_grad_batches=2)
+
+
+class Uncleared(Classifier):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        for _ in range(2):
+            self.manual_backward(super().training_step(batch))
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize("kind", [Twice, Uncleared])
+def test_two_directions_add_up_only_on_purpose(kind):
+    with pytest.raises(ValueError, match="accumulate=True"):
+        fit(kind(), max_steps=1)
+    start, once, twice = Classifier(), Classifier(), kind(accumulate=True)
+    fit(once, max_steps=1)
+    fit(twice, max_steps=1)
+    start, once, twice = (naive.flat(module.parameters()) for module in (start, once, twice))
+    assert naive.relative_error(twice - start, 2 * (once - start)) < 1e-12

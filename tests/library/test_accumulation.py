@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm
 
 from pcngd.gradients import engine, joint
+from pcngd.library.micro_batch import mean_loss
 from pcngd.library.step import Step
 
 LAYOUTS = {
@@ -36,7 +37,7 @@ def joint_step(model, batches, preview=False, **options):
             batch.preview()
     direction, norms = step.direction()
     direction.add_to_grad()
-    return step.mean_loss(step.batches), norms
+    return mean_loss(step.batches), norms
 
 
 @pytest.fixture(params=[True, False], ids=["all groups fit", "two fit"])
