@@ -3,7 +3,7 @@
 
     python3 MainBlock.py SampleIndex FolderName Dataset Architecture DataFolder LR BS GF DP [options]
 
-`--help` explains the options, and `--list` names the data sets, networks and algorithms.
+`--help` explains the options, and `--list` names the data sets, networks, algorithms and losses.
 PythonRunManager.sh calls this once for each run of a sweep.
 """
 
@@ -11,9 +11,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pcngd.config import checks
 from pcngd.errors import exit_status, say
-from pcngd.runner.command_line import read_command_line, wants_listing
+from pcngd.runner.command_line import define_files, read_command_line, wants_listing
 
 # Edit freely, or add any other option. The command line wins, and --no-defaults ignores this block.
 DEFAULTS: dict[str, Any] = {
@@ -69,14 +68,15 @@ DEFAULTS: dict[str, Any] = {
 
 
 def run(arguments: Sequence[str]) -> None:
-    files = wants_listing(arguments)
-    params = read_command_line(arguments, DEFAULTS) if files is None else {}
+    if wants_listing(arguments):
+        import CodeBlocks
+
+        say(CodeBlocks.definitions(define_files(arguments, DEFAULTS)).listing())
+        return
+    params = read_command_line(arguments, DEFAULTS)
 
     import CodeBlocks  # only now, so that --help and most refusals do not wait for torch
 
-    if files is not None:
-        say(CodeBlocks.definitions(files or checks.places(DEFAULTS.get("define") or [], "define")).listing())
-        return
     params["seed"] = CodeBlocks.choose_seed(params)
     bricks = CodeBlocks.Bricks(params)
 

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
+import runs
 import torch
 from hypothesis import settings
 
@@ -38,6 +39,13 @@ def _isolated(monkeypatch, tmp_path):
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def mine(tmp_path):
+    """A --define file with the definitions of docs/extending.md."""
+    (tmp_path / "mine.py").write_text(runs.DEFINITIONS, encoding="utf-8")
+    return tmp_path / "mine.py"
 
 
 def pytest_addoption(parser):

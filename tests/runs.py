@@ -1,6 +1,7 @@
 """Small runs for the tests, in this process."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ from pcngd.machine import Machine
 from pcngd.runner.assembly import assemble
 
 ROOT = Path(__file__).resolve().parent.parent
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.DOTALL)
+DEFINITIONS = "\n".join(EXAMPLES[:-1])
 RULES = ["GD", "SGD", "SGD+O", "PCNGD", "PCNSGD", "PCNSGD+O", "PCNSGD+R"]
 POSITIONAL = {"Dataset": "Digits", "Architecture": "MultiPerceptron", "DataFolder": "none"}
 POSITIONAL |= {"LR": 0.1, "BS": 64, "GF": 0, "DP": 0}

@@ -40,9 +40,6 @@ class Algorithm(Options):
 
 def built_in() -> Iterator[type[Algorithm]]:
     for found in walk_packages(__path__, f"{__name__}."):
-        members = vars(import_module(found.name)).values()
-        yield from (
-            one
-            for one in members
-            if isinstance(one, type) and issubclass(one, Algorithm) and one.__module__ == found.name
-        )
+        for member in vars(import_module(found.name)).values():
+            if isinstance(member, type) and issubclass(member, Algorithm) and member.__module__ == found.name:
+                yield member

@@ -24,44 +24,54 @@ def _has_group_norm(run: Mapping[str, Any]) -> bool:
 class NetworkOptions(Options):
     Architecture: str = option(
         AUTO,
-        "a name in CodeBlocks.NETS, MLP:200x200, torchvision:NAME, timm:NAME, "
-        "or auto: CNN or, for a Table, MultiPerceptron",
+        "the network: a name in NETS such as CNN, or MLP:200x200, torchvision:NAME or timm:NAME; "
+        "auto is MultiPerceptron for a table, and else CNN",
         named_in=None,
     )
     GF: int = option(
         0,
-        "channels in each GroupNorm group; 0 or less: none",
+        "the number of channels in each GroupNorm group, or 0 for no GroupNorm",
         zero_if_negative(integer(-(2**31))),
         named_in=None,
         only=Only("networks with GroupNorm layers", _has_group_norm),
     )
     DP: float = option(
         0,
-        "dropout probability; 0 or less: none",
+        "the dropout probability, or 0 for no dropout",
         zero_if_negative(number(lambda value: value < 1, "below 1")),
         named_in=None,
         only=_takes("DP", "networks with Dropout layers"),
     )
     norm: str = option(
         "group",
-        "group (as GF says) or batch",
+        "the normalisation layers: group for GroupNorm as GF says, or batch for BatchNorm",
         one_of(["group", "batch"]),
         named_in=NETWORK,
-        only=_takes("norm", "VGG16, ResNet18 and ResNet32"),
+        only=_takes("norm", "VGG16, ResNet18, StandardResNet18 and ResNet32"),
     )
-    freeze: bool = option(False, "timm: train the last layer alone", named_in=NETWORK, only=ON_TIMM)
+    freeze: bool = option(
+        False, "freeze a timm network's backbone, and train only the layers after it", named_in=NETWORK, only=ON_TIMM
+    )
     head_width: int | None = option(
-        None, "timm: a hidden layer this wide before the last", integer(1, 2**16), named_in=NETWORK, only=ON_TIMM
+        None,
+        "add a hidden layer of this width after a timm network's backbone",
+        integer(1, 2**16),
+        named_in=NETWORK,
+        only=ON_TIMM,
     )
     init_from: str | None = option(
         None,
-        "start from the final weights of this run, or of the same replica of the one setting below it",
+        "start from the final weights of the run in this folder; if the folder holds the replicas of one setting, "
+        "each replica starts from the one with its number",
         checks.place,
     )
-    retrain_head: bool = option(False, "cRT: train a new last layer, and nothing else", only=SECOND_STAGE)
+    retrain_head: bool = option(
+        False, "with --init-from, train a new last layer and nothing else (cRT)", only=SECOND_STAGE
+    )
     tau_norm: float | None = option(
         None,
-        "τ-normalisation: divide each class's last-layer weights by their norm to this power, and drop the bias",
+        "with --init-from, divide each class's last-layer weights by their norm to this power, and drop the bias "
+        "(τ-normalisation)",
         not_negative,
         only=SECOND_STAGE,
         tuned=True,

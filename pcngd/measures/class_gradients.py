@@ -12,21 +12,24 @@ from pcngd.data.loaders import batch_of
 from pcngd.errors import notice
 from pcngd.gradients.batch import BatchGradients
 from pcngd.gradients.gradient import Gradient, cross_entropy
-from pcngd.gradients.matrix import cosine_matrix, row_products
+from pcngd.gradients.matrix import GradientMatrix, cosine_matrix, row_products
 from pcngd.scores import MOST_CLASSES_IN_A_MATRIX
 from pcngd.training.trainer import Trainer
 
 # The cosines need all classes' gradients at once: at most this many numbers (512 MiB in fp32).
 MOST_NUMBERS = 2**27
 # By default the sample is as large as this many multiply-adds of forward pass allow, and no smaller than this.
-SAMPLE_WORK, SMALLEST_SAMPLE = 5e9, 1024
+SAMPLE_WORK = 5e9
+SMALLEST_SAMPLE = 1024
+KEYS = ("grad/norm", "grad/cosine", "grad/projection", "grad/total_norm", "grad/layer_norms")
 
 
 class ClassGradients:
     def __init__(self, trainer: Trainer[Any], wanted: int | None, stored_sizes: list[int] | None = None) -> None:
         self.trainer = trainer
         self.method = replace(trainer.method, loss=cross_entropy, approximate=False, when_slow=lambda slowdown: None)
-        train, counts = trainer.splits["train"], np.array(trainer.data.counts)
+        train = trainer.splits["train"]
+        counts = np.array(trainer.data.counts)
         if wanted is None:
             wanted = max(SMALLEST_SAMPLE, int(SAMPLE_WORK / trainer.anatomy.multiply_adds))
         self.sample_sizes: list[int] = stored_sizes or even_sample(counts, wanted).tolist()
@@ -48,37 +51,47 @@ class ClassGradients:
             if parameter.requires_grad:
                 self.layers.setdefault(name.rpartition(".")[0] or name, []).append(parameter)
         self.sample = batch_of(train, np.concatenate(rows))
-        self.held_rows = None if train.held is None else [np.intersect1d(own, train.held) for own in rows]
+        self.held_rows = None
+        if train.held is not None:
+            self.held_rows = [np.intersect1d(class_rows, train.held) for class_rows in rows]
 
     def measure(self) -> dict[str, Tensor | None]:
-        measures: dict[str, Tensor | None] = dict.fromkeys(["grad/norm", "grad/cosine", "grad/projection"])
-        measures |= dict.fromkeys(["grad/total_norm", "grad/layer_norms"])
+        measures: dict[str, Tensor | None] = dict.fromkeys(KEYS)
         if not any(self.sample_sizes):
             return measures
         if self.held_rows is not None:
             return measures | self._over_processes(self.held_rows)
-        trainer = self.trainer
-        gradients = BatchGradients(trainer.model, self.sample, self.method)
-        if not self.holds_all:
-            mean, _ = gradients.sweep(lambda norms, places: self.shares[places])
-        else:
+        gradients = BatchGradients(self.trainer.model, self.sample, self.method)
+        if self.holds_all:
             matrix = gradients.matrix()
-            mean, measures["grad/cosine"] = matrix.weighted_sum(self.shares), cosine_matrix(matrix.rows)
-            if (coming := trainer.next_batch_by_class()) is not None:  # looking at it draws no random number
-                batch = BatchGradients(trainer.model, coming, self.method).matrix()
-                undefined = batch.norms * matrix.norms == 0
-                measures["grad/projection"] = batch.cosines_with(matrix).masked_fill(undefined, torch.nan)
-        return measures | {"grad/norm": gradients.norms.cpu() / torch.tensor(self.sample_sizes)} | self._by_layer(mean)
+            mean = matrix.weighted_sum(self.shares)
+            measures["grad/cosine"] = cosine_matrix(matrix.rows)
+            measures["grad/projection"] = self._projections(matrix)
+        else:
+            mean, _ = gradients.sweep(lambda norms, places: self.shares[places])
+        measures["grad/norm"] = gradients.norms.cpu() / torch.tensor(self.sample_sizes)
+        return measures | self._by_layer(mean)
+
+    def _projections(self, whole_set: GradientMatrix) -> Tensor | None:
+        next_batch = self.trainer.next_batch_by_class()  # looking at it draws no random number
+        if next_batch is None:
+            return None
+        matrix = BatchGradients(self.trainer.model, next_batch, self.method).matrix()
+        is_undefined = matrix.norms * whole_set.norms == 0
+        return matrix.cosines_with(whole_set).masked_fill(is_undefined, torch.nan)
 
     def _by_layer(self, mean: Gradient) -> dict[str, Tensor | None]:
         norms = torch.stack(
-            [torch.linalg.vector_norm(mean.flat(own), dtype=torch.float64) for own in self.layers.values()]
+            [torch.linalg.vector_norm(mean.flat(layer), dtype=torch.float64) for layer in self.layers.values()]
         )
         return {"grad/total_norm": norms.norm(), "grad/layer_norms": norms}
 
     def _over_processes(self, held_rows: list[np.ndarray]) -> dict[str, Tensor | None]:
         """Where each process has only its own clients' examples."""
-        trainer, norms, kept, mean = self.trainer, [], [], Gradient()
+        trainer = self.trainer
+        norms = []
+        kept = []
+        mean = Gradient()
         alone = replace(self.method, rank=0, processes=1)
         for rows, share in zip(held_rows, self.shares, strict=True):
             gradient = BatchGradients(trainer.model, batch_of(trainer.splits["train"], rows), alone).total(1.0)
@@ -86,7 +99,8 @@ class ClassGradients:
             trainer.machine.all_reduce(vector)
             norms.append(row_products(vector, vector).sqrt())
             mean.add(Gradient.from_flat(vector[0], trainer.parameters), share)
-            kept += [vector] if self.holds_all else []
+            if self.holds_all:
+                kept.append(vector)
         mean_norms = torch.cat(norms).cpu() / torch.tensor(self.sample_sizes)
         return {
             "grad/norm": mean_norms,

@@ -45,6 +45,9 @@ class Measurer:
         """`stored` is the config of a run that goes on."""
         if "macro_recall" not in scores or "loss" not in scores or "recall" not in scores:
             raise BadInput("SCORES lacks loss, recall or macro_recall, by which runs are judged; put it back.")
+        for name in scores:
+            if name in ("tau", "precision_at_recall", "domain_accuracy") or name.startswith("minority_"):
+                raise BadInput(f"SCORES[{name!r}] has the name of a built-in measure; give it another.")
         self.trainer = trainer
         self.scores = dict(scores)
         self.users_measures = dict(users_measures)

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pcngd.config.checks import places
 from pcngd.config.options import spelling
 from pcngd.config.parser import Parser, add_option
 from pcngd.errors import say
@@ -15,12 +16,14 @@ NO_DEFAULTS = "--no-defaults"
 NOT_REPEATED = ("accept_edits", "pause_at")  # they concern one call, and not the run
 
 
-def wants_listing(arguments: Sequence[str]) -> list[str] | None:
-    """The files to define first, if the names are asked for. Plain --help is not: it must not wait for torch."""
+def wants_listing(arguments: Sequence[str]) -> bool:
+    """Whether the tables' names are asked for. Plain --help does not ask for them: it must not wait for torch."""
     given = _requests(arguments)
-    if given.list or (given.help is not False and given.define):
-        return list(given.define)
-    return None
+    return bool(given.list or (given.help is not False and given.define))
+
+
+def define_files(arguments: Sequence[str], defaults: Mapping[str, Any]) -> list[str]:
+    return places(_requests(arguments).define or defaults.get("define") or [], "--define")
 
 
 def read_command_line(arguments: Sequence[str], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from platform import python_version
 from typing import Any
 
 import pcngd
-from pcngd.algorithms.federated import EPOCHS
+from pcngd.algorithms.federated import EPOCHS, Federated
 from pcngd.config.options import spelling
 from pcngd.errors import BadInput, notice
 from pcngd.machine import Machine
@@ -25,7 +25,7 @@ from pcngd.store.migrations import RELEASED
 from pcngd.store.names import short_digest
 from pcngd.training.losses import parts_of
 
-OWN_TO_A_MACHINE = ("FolderName", "DataFolder", "define", "init_from", "device", "wandb")
+OWN_TO_A_MACHINE = ("FolderName", "DataFolder", "image_root", "define", "init_from", "device", "wandb")
 
 
 def as_begun(settings: Settings, stored: Mapping[str, Any] | None) -> Settings:
@@ -67,6 +67,8 @@ def config_of(
         "preprocessing": data.preprocessing,
         "data_path": None if settings.data.reader.is_published else os.path.realpath(settings.data.DataFolder),
         "data_fingerprint": data.fingerprint,
+        "data_cautions": data.cautions,
+        "copies": data.copies,
         "has_loss_head": parts_of(settings.training.loss_entry).head is not None,
         "budget": trainer.budget,
         "steps_per_epoch": trainer.steps_per_epoch,
@@ -90,11 +92,14 @@ def described(settings: Settings, definitions: Definitions) -> dict[str, Any]:
     """The options, which of them name the folder and are tuned, and the algorithm's place among those of its kind."""
     algorithm = settings.algorithm
     of_its_kind = [name for name, other in definitions.algorithms().items() if other.kind == algorithm.kind]
+    works_for = None
+    if isinstance(algorithm, Federated):
+        works_for = "local_epochs" if algorithm.works_for == EPOCHS else "local_steps"
     return {
         **{name: value for group in settings.groups() for name, value in group.values().items()},
         "class_selection": settings.data.classes,
         "kind": algorithm.kind,
-        "works_for": {None: None, EPOCHS: "local_epochs"}.get(getattr(algorithm, "works_for", None), "local_steps"),
+        "works_for": works_for,
         "rule_order": of_its_kind.index(algorithm.name),
         "named": named_options(settings),
         "tuned": [name for name, option, value in settings.active() if option.tuned and value is not None],
@@ -102,17 +107,17 @@ def described(settings: Settings, definitions: Definitions) -> dict[str, Any]:
 
 
 def check_that_processes_agree(config: dict[str, Any], settings: Settings, machine: Machine) -> None:
-    shared = [name for name in (*settings.values(), "data_fingerprint", "definitions") if name not in OWN_TO_A_MACHINE]
-    configs = machine.gather({name: config[name] for name in shared})
+    differences = {name: f"another {spelling(name)}" for name in settings.values() if name not in OWN_TO_A_MACHINE}
+    differences |= {"data_fingerprint": "other data", "definitions": "other definitions"}
+    configs = machine.gather({name: config[name] for name in differences})
 
     def compare() -> None:
         for rank, other in enumerate(configs):
-            for name in (name for name in shared if other[name] != config[name]):
-                what = {"data_fingerprint": "other data", "definitions": "other definitions"}.get(name)
-                raise BadInput(
-                    f"process {rank} has {what or 'another ' + spelling(name)} than the first; "
-                    "give all the same command and data."
-                )
+            for name, difference in differences.items():
+                if other[name] != config[name]:
+                    raise BadInput(
+                        f"process {rank} has {difference} than the first; give all the same command and data."
+                    )
 
     machine.broadcast(compare)
 

@@ -87,6 +87,12 @@ class RunFolder:
             seeds = f"seed {old['seed']}, not {config['seed']}"
             raise BadInput(f"{self.path} was run with {seeds}; use that seed, {elsewhere}")
         if old["data_fingerprint"] != config["data_fingerprint"]:
+            if cause := migrations.changed_reading(old, config):
+                raise BadInput(
+                    f"{self.path} was run by version 0.1.0, and either the data have changed since, or this version "
+                    f"reads them differently. {cause} The run still predicts and is reported; to train again, "
+                    "choose another FolderName."
+                )
             raise BadInput(f"the data have changed since {self.path} was run; put the old data back, {elsewhere}")
 
     def _checkpoint(self, config: dict[str, Any], measurements: int) -> dict[str, Any]:

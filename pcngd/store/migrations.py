@@ -6,7 +6,7 @@ of those releases and of 0.2.0, and never change.
 
 import math
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from pcngd.store.measures import Row
@@ -149,13 +149,47 @@ def initialise_as_then(weights: Mapping[str, Any], options: Mapping[str, Any]) -
             weights[name].zero_()
 
 
+def changed_reading(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """Why this version may make other examples than 0.1.0 did, from the same files of a user's own."""
+    if old["began_with"] != FIRST_VERSION or old["data_path"] is None:
+        return None
+    causes = list(new["data_cautions"])
+    old_table = old["preprocessing"].get("table", {})
+    new_table = new["preprocessing"].get("table", {})
+    if old_table.get("label") != new_table.get("label"):
+        causes.append(f"The label is now the column {new_table.get('label')!r}.")
+    old_kinds = {column["name"]: column["kind"] for column in old_table.get("columns", [])}
+    for column in new_table.get("columns", []):
+        kind = "free text" if "words" in column else column["kind"]
+        if kind != old_kinds.get(column["name"]):
+            causes.append(f"The column {column['name']!r} is now read as {kind}.")
+    if "range" in new["preprocessing"]:
+        causes.append("Images of more than 8 bits are now scaled by their range.")
+    return " ".join(causes) or "It knows more names of splits, and joins class folders that differ only in spelling."
+
+
+def complete_search(root: Path, key: str, search: dict[str, Any], runs: dict[str, Any]) -> None:
+    """0.1.0's plan.json listed only the first replica's trials, had one winner, and did not mark a search's runs."""
+    settings = {rate: Path(name).parent for rate, name in search["trials"].items()}
+    started = [path for setting in settings.values() for path in sorted((root / setting).glob("Sample*"))]
+    search["folders"] = sorted({*search["trials"].values(), *(path.relative_to(root).as_posix() for path in started)})
+    search["shifted_winner"] = search["winner"]
+    search["settled"] = search["winner"] is not None  # trials of this version would not be like its own
+    chosen = Path(key)
+    if search["winner"] is not None:
+        chosen = chosen.with_name(settings[f"{search['winner']:g}"].name)
+    for name, entry in runs.items():
+        if Path(name).parent == chosen:
+            entry["search"] = key
+
+
 def _as_of_second_version(config: dict[str, Any]) -> dict[str, Any]:
     definitions = _current_definitions(config.get("definitions"))
     # Its network's digest depends on the seed, so it cannot say which runs are alike.
     likeness = {what: digest for what, digest in definitions.items() if what.startswith("the rule")}
     likeness["the version that began it"] = FIRST_VERSION
     if config.get("init_from"):
-        stage = PurePath(config["init_from"])
+        stage = Path(config["init_from"])
         setting = stage.parent if stage.name.startswith("Sample") else stage
         likeness["the first stage"] = short_digest(setting.parts[-3:])
     config = config | {"began_with": FIRST_VERSION, "definitions": definitions, "likeness": likeness}

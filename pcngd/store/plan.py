@@ -23,7 +23,7 @@ from typing import Any
 from filelock import FileLock
 
 from pcngd.errors import BadInput
-from pcngd.store import files
+from pcngd.store import files, migrations
 from pcngd.store.finished import Finished, read_finished
 
 PLAN = "plan.json"
@@ -112,24 +112,9 @@ class Plan:
             for key, search in content["searches"].items():
                 self.searches[key] = dict(search, trials=dict(search["trials"]))
                 if "folders" not in search:
-                    _complete_search_of_one_replica(self.root, key, self.searches[key], self.runs)
+                    migrations.complete_search(self.root, key, self.searches[key], self.runs)
         except (files.Damaged, AttributeError, KeyError, TypeError, ValueError):
             raise BadInput(f"{self.path} is damaged; delete it, and the sweep's command writes it again.") from None
-
-
-def _complete_search_of_one_replica(root: Path, key: str, search: dict[str, Any], runs: dict[str, Any]) -> None:
-    """Version 0.1 listed only the first replica's trials, had one winner, and did not mark a search's runs."""
-    settings = {rate: Path(name).parent for rate, name in search["trials"].items()}
-    started = [path for setting in settings.values() for path in sorted((root / setting).glob("Sample*"))]
-    search["folders"] = sorted({*search["trials"].values(), *(path.relative_to(root).as_posix() for path in started)})
-    search["shifted_winner"] = search["winner"]
-    search["settled"] = search["winner"] is not None  # trials of this version would not be like its own
-    chosen = Path(key)
-    if search["winner"] is not None:
-        chosen = chosen.with_name(settings[f"{search['winner']:g}"].name)
-    for name, entry in runs.items():
-        if Path(name).parent == chosen:
-            entry["search"] = key
 
 
 def state_of(folder: Path, entry: dict[str, Any]) -> str:

@@ -25,15 +25,17 @@ def augmented(batch: Batch, kind: str, seed: int) -> Batch:
 
 def mixed_up(batch: Batch, alpha: float, key: tuple[int, ...]) -> Batch:
     """Mixup (Zhang et al., 2018). The larger share is an example's own, so it stays in its group."""
-    rng, size = np.random.default_rng(list(key)), sum(batch.sizes)
-    share, partners = rng.beta(alpha, alpha), torch.from_numpy(rng.permutation(size))
+    rng = np.random.default_rng(list(key))
+    size = sum(batch.sizes)
     inputs, targets = batch.fetch(range(size))
-    partners, shares = partners.to(targets.device, non_blocking=True), inputs.new_full((size,), max(share, 1 - share))
-    mixed, others = inputs[partners].lerp_(inputs, max(share, 1 - share)), targets[partners]
+    drawn = rng.beta(alpha, alpha)
+    share = max(drawn, 1 - drawn)
+    partners = torch.from_numpy(rng.permutation(size)).to(targets.device, non_blocking=True)
+    blended = inputs[partners].lerp_(inputs, share)
+    both_targets = Mixed(targets, targets[partners], inputs.new_full((size,), share))
 
     def fetch(rows: range) -> tuple[Tensor, Mixed]:
-        own = slice(rows.start, rows.stop)
-        return mixed[own], Mixed(targets[own], others[own], shares[own])
+        return blended[rows.start : rows.stop], Mixed(*(part[rows.start : rows.stop] for part in both_targets))
 
     return replace(batch, fetch=fetch)
 

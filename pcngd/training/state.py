@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from pcngd.algorithms import Algorithm
-from pcngd.data.samplers import Sampler
 from pcngd.errors import BadInput
 from pcngd.gradients.gradient import Gradient
 
@@ -22,22 +21,25 @@ KIND = "pcngd:kind"  # marks a dict that stands for something else
 
 class AlgorithmState:
     def __init__(self, algorithm: Algorithm, parameters: Sequence[Tensor]) -> None:
-        self.algorithm, self.parameters = algorithm, parameters
+        self.algorithm = algorithm
+        self.parameters = parameters
         self.places = {id(parameter): place for place, parameter in enumerate(parameters)}
 
     def saved(self) -> dict[str, Any]:
         """A copy, which later steps do not change."""
-        algorithm, state = self.algorithm, {}
-        for name, value in vars(algorithm).items():
-            is_definition = isinstance(value, Sampler) or (callable(value) and not isinstance(value, nn.Module))
-            if not is_definition and name not in ("name", "run", *algorithm.unsaved, *algorithm.declared()):
+        left_out = ("name", "run", *self.algorithm.unsaved, *self.algorithm.declared())
+        state = {}
+        for name, value in vars(self.algorithm).items():
+            is_definition = callable(value) and not isinstance(value, nn.Module)  # a sampler or a formula
+            if not is_definition and name not in left_out:
                 state[name] = self._encoded(value, name)
         return state
 
     def restore(self, state: dict[str, Any], forget_others: bool = False) -> None:
         """`forget_others` also takes away the attributes that were made since."""
-        for name in self.saved().keys() - state.keys() if forget_others else ():
-            delattr(self.algorithm, name)
+        if forget_others:
+            for name in self.saved().keys() - state.keys():
+                delattr(self.algorithm, name)
         for name, value in state.items():
             present = getattr(self.algorithm, name, None)
             if isinstance(present, nn.Module | torch.optim.Optimizer):
@@ -56,8 +58,9 @@ class AlgorithmState:
         if isinstance(value, Tensor):
             if id(value) in self.places:
                 return marked("parameter", self.places[id(value)])
-            stays_on_host = value.device != self.parameters[0].device
-            return marked("on the host", value.detach().clone()) if stays_on_host else value.detach().clone()
+            if value.device != self.parameters[0].device:
+                return marked("on the host", value.detach().clone())
+            return value.detach().clone()
         if isinstance(value, nn.Module | torch.optim.Optimizer):
             return marked("module", deepcopy(value.state_dict()))
         if isinstance(value, torch.Generator):
@@ -99,4 +102,8 @@ class AlgorithmState:
             return generator
         if kind == "module":
             raise BadInput(f"{self.algorithm.name} must make the module in self.{name} in start(), as an attribute.")
-        return state.numpy()[()] if kind == "array" else self.parameters[state] if kind == "parameter" else state
+        if kind == "array":
+            return state.numpy()[()]
+        if kind == "parameter":
+            return self.parameters[state]
+        return state

@@ -1,6 +1,5 @@
-"""The four registries, with the examples of docs/extending.md, and what a run knows of them."""
+"""Networks, rules, data sets and measures of a user's own, with the examples of docs/extending.md."""
 
-import re
 import signal
 import subprocess
 import time
@@ -14,6 +13,7 @@ import torch
 from dashboard_readers import tensorboard_curves
 from PIL import Image
 from released import cases
+from runs import DEFINITIONS
 from torch import nn
 
 import CodeBlocks
@@ -22,16 +22,8 @@ from pcngd import cli
 from pcngd.errors import BadInput
 from pcngd.gradients.gradient import Gradient
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (runs.ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.DOTALL)
-DEFINITIONS = "\n".join(EXAMPLES[:-1])
 OWN = {"Dataset": "Rings", "Architecture": "Wide", "algorithm": "ClassMomentum", "beta": 0.5, "DP": 0.2}
 ALGORITHMS = CodeBlocks.definitions().algorithms()
-
-
-@pytest.fixture
-def mine(tmp_path):
-    (tmp_path / "mine.py").write_text(DEFINITIONS, encoding="utf-8")
-    return tmp_path / "mine.py"
 
 
 def test_what_is_defined_is_listed_named_shown_reported_and_loaded(tmp_path, mine, capsys):
@@ -211,5 +203,6 @@ def test_the_loaders_are_data_loaders_over_what_training_draws():
         inputs, targets = batch.fetch(range(sum(batch.sizes)))
         assert torch.equal(inputs[targets.argsort(stable=True)], torch.cat([x for x, _ in parts]))
         sizes.append([len(y) for _, y in parts])
+        assert torch.equal(*(naive.flat(bricks.direction(given).values()) for given in (batch, parts)))
         bricks.update(bricks.direction(batch))
     assert sizes[:5] != sizes[5:] and np.sum(sizes[:5], 0).tolist() == bricks._trainer.data.counts

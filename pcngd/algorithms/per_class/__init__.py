@@ -63,9 +63,29 @@ class RuleRun:
 
 
 class Rule(Algorithm):
-    """x ← x − η·Σ_l w_l·g_l. Give it `batches` and `weights`, or subclass it and write `direction`."""
+    """A per-class update rule: x ← x − η·Σ_l w_l·g_l, where g_l is the gradient of class l's part of the batch.
 
-    kind, family = "classes", PerClassOptions
+    Give it `batches` and `weights`. For options or state, subclass it, and write a method `weights`, or a method
+    `direction` for a step of any other form. With `unit_norm` as its weights, it is the per-class normalisation of
+    Francazi, Baity-Jesi and Lucchi, ICML 2023 (arXiv 2207.00391).
+
+    Args:
+        batches: How batches are drawn: `whole_set`, `proportional`, `proportional_with_every_class`, `oversampled`
+            or `shuffled`.
+        weights: From the batch's `GroupStatistics` to a weight w_l for each class in it.
+        options: Other defaults for the options that a subclass declares.
+
+    Example:
+        >>> import CodeBlocks
+        >>> CodeBlocks.RULES["Tempered"] = Rule(CodeBlocks.oversampled, lambda groups: groups.norms**-0.5)
+        >>> bricks = CodeBlocks.Bricks({"algorithm": "Tempered", "Architecture": "Linear"})
+        >>> direction = bricks.direction(bricks.draw_batch())
+        >>> [tuple(direction[parameter].shape) for parameter in bricks.model.parameters()]
+        [(10, 64), (10,)]
+    """
+
+    kind = "classes"
+    family = PerClassOptions
     run: RuleRun
     batches: Sampler
     gradient_copies = 0  # of all classes' gradients that it holds at once; a run that they do not fit is refused
