@@ -6,6 +6,7 @@ from pcngd.errors import BadInput
 
 MOST_CLASSES = 50_000
 MOST_COLUMNS = 100_000
+MOST_CATEGORIES = 100  # of a table's column, that get an input each
 LONGEST_SIDE = 2048  # of a network's input
 MOST_PIXELS = 150_000_000  # in one image file
 MOST_UNPACKED = 2**30  # bytes of a compressed table, a workbook or a Parquet file

@@ -164,9 +164,15 @@ def test_ordinary_columns_are_kept_in_silence(tmp_path, dataset):
         "useful": RANDOM.normal(2 * RARE),
         "often missing": np.where(RANDOM.random(ROWS) < 0.1 + 0.5 * RARE, np.nan, NOISE.b**2),
         "constant": 1,
+        "day of the study": COUNT % 50 + COUNT // 50 * 3,
     }
     data = read(tmp_path, NOISE.assign(**honest), dataset)
     assert used(data) == {"a", "b", *honest} and not data.cautions
+
+
+def test_noise_with_few_values_is_no_suspect_beside_a_very_rare_class(tmp_path):
+    frame = pd.DataFrame({"a": RANDOM.normal(size=2000), "b": RANDOM.integers(2, size=2000), "y": np.arange(2000) < 30})
+    assert not read(tmp_path, frame).cautions
 
 
 def test_a_table_of_nothing_but_a_leak_is_refused_with_the_way_to_keep_it(tmp_path):

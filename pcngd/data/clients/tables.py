@@ -16,10 +16,11 @@ from pcngd.data.table.columns import READINGS, Column, ColumnReader, Parts, desc
 from pcngd.data.table.features import Entry, encoded, fit_plan
 from pcngd.data.table.formats import sheets_in
 from pcngd.data.table.kinds import TEXT
+from pcngd.data.table.last_column import check_last_column
 from pcngd.data.table.layout import first_layout
 from pcngd.data.table.libsvm import is_libsvm
 from pcngd.data.table.roles import Roles
-from pcngd.data.table.screening import Screening, screen
+from pcngd.data.table.screening import Screening
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, say
 
@@ -67,7 +68,7 @@ class Tables:
             for client, rows in frames.items()
         }
         self.training = self._parts({client: rows[told[client].splits == 0] for client, rows in self.frames.items()})
-        self.roles.check_last_column(self.training)
+        check_last_column(self.roles, self.training)
 
     def _parts(self, frames: Mapping[int, pd.DataFrame]) -> Parts:
         def ask(question: Callable[[pd.DataFrame], Any]) -> list[Any]:
@@ -78,7 +79,7 @@ class Tables:
     def screened(self, names: list[str], numbers: Mapping[str, int]) -> Screening:
         say(f"  label {self.roles.label.name!r}")
         describe(self.roles.inputs, self._parts(self.frames))
-        return screen(self.training, self.roles.inputs, self.roles, names, numbers)
+        return Screening(self.training, self.roles, names, numbers)
 
     def digests(self, screening: Screening) -> np.ndarray | None:
         found = self._parts(self.frames)(screening.digests)

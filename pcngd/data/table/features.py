@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pcngd.data.limits import check_columns
+from pcngd.data.limits import MOST_CATEGORIES, check_columns
 from pcngd.data.source import Encoded
 from pcngd.data.table import words
 from pcngd.data.table.amounts import value_of
@@ -21,7 +21,6 @@ from pcngd.data.table.kinds import TEXT
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
 
-MOST_CATEGORIES = 100
 FARTHEST = 1e6  # standard deviations; beyond that a value could overflow a network
 
 Entry = dict[str, Any]  # how one column is encoded. Empty if it gives no input

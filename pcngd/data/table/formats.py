@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 import zipfile
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from pcngd.data.file_names import unpacked_name
 from pcngd.data.limits import check_unpacked
 from pcngd.data.options import DataOptions
 from pcngd.data.signatures import format_of
@@ -43,8 +45,10 @@ def sheets_in(path: Path, options: DataOptions, header_line: int | None) -> list
             raise
         cause = getattr(error, "strerror", None) or repr(str(error)[:200])
         raise BadInput(f"cannot read {path} ({cause}); check the file, or export the table again.") from None
+    if not content.strip():
+        raise BadInput(f"{path} is empty; export the table again.")
     content, encoding = decoded(content, path)
-    if _JSON.match(content):
+    if _JSON.match(content) or unpacked_name(path).suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return [_json(path, content)]
     if _ARFF.match(content) and not header_line:
         return [_arff(path, content)]
@@ -100,7 +104,7 @@ def _uncomputed(content: bytes, titles: Iterable[str]) -> dict[str, dict[int | N
 
 def _json(path: Path, utf8: bytes) -> Sheet:
     """An object on each line, or one list of objects. Those within an object give columns such as `user.age`."""
-    is_list = utf8.lstrip().startswith(b"[")
+    is_list = bool(re.match(rb"\s*\[\s*\{", utf8))
     records = {}
     for number, line in enumerate([utf8.decode()] if is_list else lines_of(utf8), start=1):
         try:
@@ -111,12 +115,16 @@ def _json(path: Path, utf8: bytes) -> Sheet:
             raise BadInput(f"{path}, line {where}: this is no whole JSON value; {JSON_HOW}.") from None
     if is_list:
         records = dict(enumerate(records[1], start=1))
-    if len(records) == 1 and all(isinstance(value, list | dict) for value in records[min(records)].values()):
-        raise BadInput(f"{path} is one JSON object, not a table's rows; {JSON_HOW}.")
     for number, record in records.items():
         if not isinstance(record, dict):
             raise BadInput(f"{path}, line {number}: this is no JSON object; {JSON_HOW}.")
+    if len(records) <= 1 and all(isinstance(value, list | dict) for row in records.values() for value in row.values()):
+        raise BadInput(f"{path} is one JSON object, not a table's rows; {JSON_HOW}.")
     cells = pd.json_normalize(list(records.values())).set_axis(list(records))
+    # The last column may be taken for the label, so a key that only some objects have does not come last.
+    ((usual_keys, _),) = Counter(map(tuple, records.values())).most_common(1)
+    places = {key: place for place, key in enumerate(usual_keys)}
+    cells = cells[sorted(cells, key=lambda name: places.get(name, places.get(name.partition(".")[0], -1)))]
     nested = [name for name in cells if cells[name].dtype == object and list in set(map(type, cells[name]))]
     if nested:
         notice(f"left out, as they hold lists: {some_of(nested)}.")

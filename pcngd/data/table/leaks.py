@@ -1,6 +1,7 @@
 """Columns that give the class away, judged from counts that can be added up over clients."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,8 @@ COMMON = 0.05  # a value with this share of the rows always counts singly
 FEWEST_IN_CLASS = 5  # with fewer examples, a match may be chance
 FEWEST_ROWS = 20
 # How many rows may disagree, as a share of the class or of the rest, whichever is smaller.
-EXACT, NEAR = 0.01, 0.1
+EXACT = 0.01
+NEAR = 0.1
 STRONG = 0.94  # the macro recall from which one column alone is suspect
 STRONG_ORDER = 0.8  # the same for numbers in order, as a share of the way from chance to no mistake
 
@@ -103,6 +105,24 @@ class Tally:
         return bool(((counts * is_right).sum(0) / sizes).mean() >= STRONG)
 
 
+def one_hot_label(tallies: Mapping[str, Tally]) -> list[str]:
+    """The columns that each mark a class, if between them they tell all classes apart."""
+    marking = {name: tally for name, tally in tallies.items() if tally.marked}
+    marked = {number for tally in marking.values() for number in tally.marked}
+    is_complete = all(len(marked) >= np.count_nonzero(tally.sizes >= FEWEST_IN_CLASS) - 1 for tally in marking.values())
+    return list(marking) if is_complete else []
+
+
+def suspects(tallies: Mapping[str, Tally]) -> list[str]:
+    """Strong columns, and flags that between them cover a class, such as one for each cause of a failure."""
+    flags = {name: tally.class_of_flag() for name, tally in tallies.items()}
+    covered = defaultdict[int, float](float)
+    for number, share in flags.values():
+        covered[number] += share
+    telling = {name for name, (number, share) in flags.items() if share and covered[number] >= 1 - NEAR}
+    return [name for name, tally in tallies.items() if name in telling or tally.is_strong()]
+
+
 def _merge_rare(keys: np.ndarray, sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The keys that are left, and the place among them of each old one."""
     counts_singly = (len(keys) <= most) | (sizes >= COMMON * sizes.sum()) | (keys == GAP)
@@ -110,8 +130,9 @@ def _merge_rare(keys: np.ndarray, sizes: np.ndarray, most: int) -> tuple[np.ndar
 
 
 def _neighbours(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """On about equally many rows of each class. Equal values keep the rows' order, which must be random."""
-    labels = labels[np.argsort(values, kind="stable")]
+    """Needs about equally many rows of each class."""
+    shuffled = np.random.default_rng(0).permutation(len(labels))  # or equal values would keep the file's order
+    labels = labels[shuffled[np.argsort(values[shuffled], kind="stable")]]
     if not len(labels):
         return np.zeros(2)
     shares = np.bincount(labels) / len(labels)

@@ -1,30 +1,24 @@
 """Which column is the label, and which are inputs."""
 
-import zlib
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 
 from pcngd.data.file_names import SPLIT_NAMES, SPLITS, words_in
 from pcngd.data.options import DataOptions
-from pcngd.data.table.amounts import is_number, value_of
-from pcngd.data.table.cells import GAPS, category_of, each, fold
-from pcngd.data.table.columns import Column, Parts
-from pcngd.data.table.kinds import DATE, NUMBER, TEXT, TIME, kind_of
+from pcngd.data.table.amounts import value_of
+from pcngd.data.table.cells import category_of, each, fold
+from pcngd.data.table.columns import Column
+from pcngd.data.table.kinds import TEXT
 from pcngd.data.table.layout import Layout
 from pcngd.data.wording import listing, some_of
 from pcngd.errors import BadInput
 
 LABEL_NAMES = ("label", "target", "class")
-LABEL_WORDS = {"label", "labels", "target", "outcome"}  # in a longer name, they hint at the label
-OTHER_LABEL_WORDS = {"class", "y", "category", "diagnosis", "result"}  # they are common among inputs too
 SPLIT_WORDS = {"split", "set", "subset", "dataset", "partition", "fold", "usage"}
 FEW_CLASSES = 20
 MOST_CANDIDATES = 8
-
-Pairs = set[tuple[int, int]]  # the hashes of a value and of a label that stand in one row
 
 
 class Roles:
@@ -46,7 +40,8 @@ class Roles:
         named = layout.named(options.label) if options.label else layout.sheet.label
         named = named or self._named_as_label(layout, [*self.dropped, *owners])
         label = named or next(name for name in reversed(self.names) if name != not_label)
-        self.is_label_sure = bool(named)
+        # Options about the label show that the user knows which it is.
+        self.is_label_sure = bool(named or self.classes or label in self.texts)
         self.has_header = layout.header_line != 0
         for option, names in (("--drop-columns", self.dropped), ("--partition", owners)):
             if label in names:
@@ -71,7 +66,7 @@ class Roles:
                 f"{self.path} has the columns {some_of(found)}; name the label with {self.labelling(found)}."
             )
         # A coordinate is called y too.
-        found = found or [name for name in names if fold(name) == "y" and _are_few_classes(layout.first_cells(name))]
+        found = found or [name for name in names if fold(name) == "y" and are_few_classes(layout.first_cells(name))]
         return found[-1] if found else None
 
     def columns(self) -> list[Column]:
@@ -109,88 +104,11 @@ class Roles:
     def _option(self, option: str, names: list[str]) -> str:
         return listing(option, [[name] for name in dict.fromkeys(names)], self.names, 1)
 
-    def check_last_column(self, parts: Parts) -> None:
-        """It is the label for want of another. Where that is doubtful, asks the user."""
-        label = self.label.name
-        if self.is_label_sure or label in self.texts or self.classes:
-            return
-        names = [column.name for column in self.inputs if column.kind in (NUMBER, TEXT)]
-        found = parts(lambda rows: {name: _pairs(rows[name], rows[label]) for name in [*names, label]})
-        pairs = {name: set().union(*(part[name] for part in found)) for name in [*names, label]}
-        values = {name: {value for value, _ in found} for name, found in pairs.items()}
-        candidates = [name for name in pairs if 1 < len(values[name]) <= FEW_CLASSES and -1 not in values[name]]
-        # A mere copy of the last column is no rival.
-        rivals = [
-            name
-            for name in names
-            if name not in candidates or not len(pairs[name]) == len(values[name]) == len(values[label])
-        ]
-        alike = list(takewhile(lambda name: values[name] == values[label], reversed(rivals)))
-        likelier = [name for name in rivals if name in candidates and LABEL_WORDS & set(words_in(name))]
-        is_well_named = bool((LABEL_WORDS | OTHER_LABEL_WORDS) & set(words_in(label)))
-        unfit = next(filter(None, parts(lambda rows: _why_no_classes(rows[label]))), None)
-        if unfit:
-            why = unfit
-        elif is_well_named or not self.has_header or not set(candidates) - {label}:
-            return
-        elif label not in candidates:
-            why = "has a single value" if len(values[label] - {-1}) == 1 else f"has more than {FEW_CLASSES} values"
-        elif likelier:
-            why = f"there is also {some_of(likelier)}"
-        elif alike:
-            why = f"has the same values as {some_of(alike)}"
-        else:
-            return
-        others = sorted(
-            (name for name in candidates if name != label),
-            key=lambda name: (name not in likelier + alike, len(values[name])),
-        )
-        offered = others if unfit else [*others[: MOST_CANDIDATES - 1], label]
-        raise BadInput(
-            f"no column of {self.path} is called label, target, class or y, and the last column {label!r} {why}; "
-            f"name the label with {self.labelling(offered) or '--label'}."
-        )
-
 
 def _names_splits(layout: Layout, name: str) -> bool:
     return bool(SPLIT_WORDS & set(words_in(name))) and set(map(fold, layout.first_cells(name))) <= set(SPLIT_NAMES)
 
 
-def _are_few_classes(cells: Iterable[str]) -> bool:
+def are_few_classes(cells: Iterable[str]) -> bool:
     values = {value_of(category_of(cell)) for cell in set(cells)}
     return len(values) <= FEW_CLASSES and all(isinstance(value, str) or value.is_integer() for value in values)
-
-
-def _pairs(cells: pd.Series, labels: pd.Series) -> Pairs:
-    """As hashes, since clients exchange them. Just (-1, -1) if the cells cannot be few classes."""
-
-    def hashed(cell: object) -> int:
-        return zlib.crc32(str(value_of(category_of(cell))).encode(errors="replace"))
-
-    if (
-        cells.iloc[:1000].nunique() > FEW_CLASSES
-        or cells.nunique() > FEW_CLASSES
-        or not _are_few_classes(cells.dropna().unique())
-    ):
-        return {(-1, -1)}
-    distinct = pd.DataFrame({"cell": cells.to_numpy(), "label": labels.to_numpy()}).drop_duplicates()
-    return {(hashed(cell), hashed(label)) for cell, label in distinct.iloc[: FEW_CLASSES**2].itertuples(index=False)}
-
-
-def _why_no_classes(cells: pd.Series) -> str | None:
-    distinct = cells.unique()[:1000].tolist()
-    kind = kind_of(distinct)
-    folded = set(map(fold, distinct)) - GAPS
-    if kind in (DATE, TIME):
-        return f"holds {kind}s"
-    if kind is None and len(cells):
-        return "is empty"
-    if len(folded) > 1 and folded <= set(SPLIT_NAMES):
-        return "names splits"
-    if (
-        len(folded) > FEW_CLASSES
-        and kind == NUMBER
-        and not all(is_number(value) and _are_few_classes([value]) for value in folded)
-    ):
-        return "holds measurements"
-    return None

@@ -18,9 +18,10 @@ from pcngd.data.table.columns import READINGS, Column, ColumnReader, Spelling, d
 from pcngd.data.table.features import encoded, fit_plan, places_among, with_median
 from pcngd.data.table.kinds import TEXT
 from pcngd.data.table.labels import Labels
+from pcngd.data.table.last_column import check_last_column
 from pcngd.data.table.layout import Layout, first_layout, layout_like
 from pcngd.data.table.roles import Roles
-from pcngd.data.table.screening import screen
+from pcngd.data.table.screening import Screening
 from pcngd.data.table.sheet import Sheet
 from pcngd.data.wording import class_sizes
 from pcngd.errors import BadInput, notice, say
@@ -75,7 +76,7 @@ class Files:
 
     def classes(self) -> tuple[list[str], dict[str, int], np.ndarray]:
         """Their names, and the number of each label as it is written, and of each row."""
-        self.roles.check_last_column(self.training)
+        check_last_column(self.roles, self.training)
         codes, written = pd.factorize(self.table[self.roles.label.name])
         names, numbers = Labels(list(written), codes, self.sizes["train"], self.where, self.roles).classes()
         say(f"  label {self.roles.label.name!r}: {class_sizes(names, numbers[codes])}")
@@ -91,7 +92,7 @@ def read(sheets: Mapping[str, Sequence[Sheet]], options: DataOptions) -> tuple[S
     names, numbers, labels = files.classes()
     describe(roles.inputs, whole(table))
     warn_of_strays(names, labels[: files.sizes["train"]], files.where, options.classes)
-    screening = screen(files.training, roles.inputs, roles, names, numbers)
+    screening = Screening(files.training, roles, names, numbers)
     columns = sorted(screening.columns, key=_natural_order)  # so that the file's order changes nothing
 
     def fit(train: np.ndarray) -> tuple[Encoded, dict[str, Any]]:
