@@ -18,9 +18,13 @@ from PIL import Image
 from benchmarks.measuring import ROOT, hardware, run_command
 from benchmarks.tables import markdown
 
-NUMBER_COLUMNS, TEXT_COLUMNS, CATEGORIES = 26, 4, 10
+NUMBER_COLUMNS = 26
+TEXT_COLUMNS = 4
+CATEGORIES = 10
 ROWS_AT_ONCE = 10_000
-CLASSES, STORED_SIZE = 10, (160, 120)
+CLASSES = 10
+LISTED_CLASSES = 1000
+STORED_SIZE = (160, 120)
 
 
 def write_table(path: Path, rows: int) -> None:
@@ -34,7 +38,8 @@ def write_table(path: Path, rows: int) -> None:
             count = min(ROWS_AT_ONCE, rows - start)
             numbers = random.normal(size=(count, NUMBER_COLUMNS))
             numbers[random.random(numbers.shape) < 0.01] = np.nan
-            kinds, labels = random.integers(CATEGORIES, size=(count, TEXT_COLUMNS)), random.random((count, 1)) < 0.01
+            kinds = random.integers(CATEGORIES, size=(count, TEXT_COLUMNS))
+            labels = random.random((count, 1)) < 0.01
             block = np.hstack([numbers, kinds, labels]).tolist()
             file.write("".join(line % tuple(row) for row in block).replace("nan", ""))
 
@@ -47,11 +52,25 @@ def write_images(folder: Path, images: int) -> None:
         Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8)).resize(STORED_SIZE).save(path)
 
 
+def write_list(folder: Path, images: int) -> Path:
+    """Tiny images in 1,000 classes, listed as ImageNet-LT lists its own."""
+    random = np.random.default_rng(0)
+    lines = []
+    for number in range(images):
+        label = number % LISTED_CLASSES
+        (folder / str(label)).mkdir(parents=True, exist_ok=True)
+        (folder / f"{label}/{number}.ppm").write_bytes(b"P6 8 8 255\n" + random.bytes(3 * 8 * 8))
+        lines.append(f"{label}/{number}.ppm {label}\n")
+    (folder / "train.txt").write_text("".join(lines))
+    return folder / "train.txt"
+
+
 def ready(dataset: str, data: Path, scratch: Path, checkout: Path = ROOT) -> list[float]:
     """Seconds on the clock and on the CPU, and peak MiB."""
     params = {"Dataset": dataset, "DataFolder": str(data), "FolderName": str(scratch), "Architecture": "Linear"}
     program = f"import CodeBlocks; CodeBlocks.Bricks({params | {'device': 'cpu'}!r})"
-    environment, before = {"XDG_CACHE_HOME": str(scratch), "PYTHONPATH": str(checkout.absolute())}, os.times()
+    environment = {"XDG_CACHE_HOME": str(scratch), "PYTHONPATH": str(checkout.absolute())}
+    before = os.times()
     seconds, mebibytes = run_command([sys.executable, "-P", "-c", program], environment)
     return [seconds, sum(os.times()[2:4]) - sum(before[2:4]), mebibytes]
 
@@ -72,12 +91,17 @@ def measurements(given: argparse.Namespace, scratch: Path) -> Iterator[list[str]
         write_images(scratch / str(images), images)
         for state in ("first run", "from the cache"):
             yield row(f"{images:,} images, {state}", ready("ImageFolder", scratch / str(images), scratch))
+    for images in given.listed:
+        listing = write_list(scratch / f"listed{images}", images)
+        for state in ("first run", "from the cache"):
+            yield row(f"{images:,} listed images, {state}", ready("ImageList", listing, scratch))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="*", default=[1_000_000])
     parser.add_argument("--images", type=int, nargs="*", default=[20_000])
+    parser.add_argument("--listed", type=int, nargs="*", default=[], help="numbers of images for ImageList")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     given = parser.parse_args()
     print(hardware(torch.device("cpu")))
