@@ -763,7 +763,7 @@ class Bricks:
         >>> batch = next(zip(*bricks.loaders))
         >>> bricks.update(bricks.direction(batch))
         >>> [len(targets) for inputs, targets in batch]
-        [43, 8]
+        [37, 7]
     """
 
     def __init__(self, params: Mapping[str, Any]) -> None:
