@@ -11,6 +11,7 @@ from sklearn.metrics import precision_recall_curve
 
 from pcngd.errors import BadInput, notice
 from pcngd.store import files
+from pcngd.store.finished import read_finished
 from pcngd.store.folder import load_tensors
 from pcngd.store.measures import best_row
 
@@ -24,7 +25,9 @@ class Validation:
     @classmethod
     def of(cls, run: Path, config: dict[str, Any], which: str) -> "Validation":
         """`which` is last or best."""
-        path, rows = run / files.VALIDATION, files.read_metrics(run)
+        path = run / files.VALIDATION
+        finished = read_finished(run)
+        rows = finished.rows if finished else []
         if best_row(rows) is None:
             raise BadInput(f"the run in {run} had no validation data; train it again with --valid-from train.")
         stored, which = load_tensors(path) if path.exists() else {}, "last" if best_row(rows) is rows[-1] else which

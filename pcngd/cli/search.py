@@ -21,6 +21,7 @@ MOST_MOVES = 6  # of one climb
 # At these shares of the budget, a trial is dropped if it trails by this share of what the leader has gained.
 STAGES = {0.25: 0.25, 0.5: 0.08}
 NOISE = 0.01  # a smaller gap in macro recall drops nobody
+WEAK = 0.1  # while no rate has gained this much over chance, none clearly trails
 NO_SIGNAL = 0.03  # this near to chance, recall is luck, and the training loss says more
 
 # Runs a rate on these replicas for at least a share of the budget.
@@ -88,8 +89,8 @@ class Ladder:
             best = max(scores.values())
             if scores[end] == best and abs(end) < FURTHEST_RUNG:
                 return True
-            keeps_up = scores[end].gain > -math.inf and _keeps_up(scores[end], best, min(STAGES))
-            if keeps_up and abs(end) < FURTHEST_LEVEL_RUNG:
+            keeps_up = best.gain < WEAK or _keeps_up(scores[end], best, min(STAGES))
+            if keeps_up and scores[end].gain > -math.inf and abs(end) < FURTHEST_LEVEL_RUNG:
                 return True
         return False
 
