@@ -4,9 +4,11 @@ import ctypes
 import os
 import platform
 import re
+import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -22,6 +24,23 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+class CutOff(Exception):
+    pass
+
+
+@contextmanager
+def time_limit(limit: float) -> Iterator[None]:
+    def cut(number: int, frame: object) -> None:
+        raise CutOff
+
+    signal.signal(signal.SIGALRM, cut)
+    signal.setitimer(signal.ITIMER_REAL, limit)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 class PeakMemory:

@@ -62,19 +62,19 @@ def from_timm(name: str, classes: int, **options: Any) -> nn.Module:
     return model
 
 
-def from_transformers(kind: str, classes: int) -> nn.Module:
+def from_transformers(kind: str, classes: int, **sizes: int) -> nn.Module:
     import transformers
 
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4}
+    small = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 2, "num_attention_heads": 4}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(kind, num_labels=classes, **sizes, **tokens)
+    config = transformers.AutoConfig.for_model(kind, num_labels=classes, **small | tokens | sizes)
     return Logits(transformers.AutoModelForSequenceClassification.from_config(config))
 
 
-def from_torchvision(name: str, classes: int) -> nn.Module:
+def from_torchvision(name: str, classes: int, **options: Any) -> nn.Module:
     import torchvision
 
-    model: nn.Module = torchvision.models.get_model(name, num_classes=classes)
+    model: nn.Module = torchvision.models.get_model(name, num_classes=classes, **options)
     return model
 
 
@@ -88,12 +88,13 @@ class Model:
     build: Callable[[int], nn.Module]
     side: int | None = None  # of its images; None: it takes tokens
     batch_norm: str = "exact"
+    tokens: int = TOKENS
 
     def batch(self, classes: int, per_class: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """In a random order, as a loader gives it."""
         targets = torch.randperm(classes * per_class) % classes
         if self.side is None:
-            return torch.randint(3, VOCABULARY, (len(targets), TOKENS)).to(device), targets.to(device)
+            return torch.randint(3, VOCABULARY, (len(targets), self.tokens)).to(device), targets.to(device)
         return torch.randn(len(targets), 3, self.side, self.side).to(device), targets.to(device)
 
 

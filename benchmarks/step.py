@@ -5,10 +5,7 @@ python -m benchmarks.step [--networks CNN,VGG16] [--device cuda] [--precision bf
 
 import argparse
 import json
-import signal
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
@@ -20,7 +17,7 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import AUTHORS, LOOP, OURS, PEERS, PLAIN, Row, Step, our_step, rival_step
-from benchmarks.measuring import PeakMemory, hardware, seconds
+from benchmarks.measuring import CutOff, PeakMemory, hardware, seconds, time_limit
 from benchmarks.tables import markdown
 
 SIZES = {"MultiPerceptron": 400, "CNN": 400, "ResNet18": 400, "VGG16": 200}
@@ -48,23 +45,6 @@ class Timing:
     @property
     def typical(self) -> float:
         return median(self.seconds) if self.seconds else float("inf")
-
-
-class CutOff(Exception):
-    pass
-
-
-@contextmanager
-def time_limit(limit: float) -> Iterator[None]:
-    def cut(number: int, frame: object) -> None:
-        raise CutOff
-
-    signal.signal(signal.SIGALRM, cut)
-    signal.setitimer(signal.ITIMER_REAL, limit)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def checked(name: str, found: list[torch.Tensor], exact: list[torch.Tensor], precision: str) -> float | None:

@@ -5,6 +5,7 @@ import ctypes
 import os
 import platform
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -17,12 +18,14 @@ import torch
 from torch import Tensor, distributed
 
 from pcngd.config.machine import MachineOptions
-from pcngd.errors import BadInput, RunFailed, is_out_of_memory, notice
+from pcngd.errors import BadInput, RunFailed, is_out_of_memory
 
 T = TypeVar("T")
 
 # Gloo and NCCL tell a lost process from other faults only in their messages.
 LOST_PEER = re.compile(r"closed|reset by peer|broken pipe|timed out|timeout|read error|remote process exited", re.I)
+# CUDA's errors 802 to 804 mean that a driver is installed, but not ready or of another version than its library.
+BAD_DRIVER = re.compile(r"driver .*too old|Error 80[234]")
 # Below this many multiply-adds in a step's forward pass, a second thread gains nothing, and stalls if its core is busy.
 WORTH_THREADS = 10**7
 
@@ -129,9 +132,12 @@ def set_up_machine(options: MachineOptions) -> Machine:
 
 
 def _device(asked: str, local_rank: int) -> torch.device:
-    if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
+    if asked == "cpu":
         return torch.device("cpu")
-    found, neighbours = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    found = _count_cards()
+    if asked == "auto" and not found:
+        return torch.device("cpu")
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if neighbours > max(1, found):  # every process refuses, so that the one that speaks does too
         fix = f"use --nproc-per-node {found}, or --device cpu" if found else "use --device cpu"
         raise BadInput(f"{neighbours} processes on this machine need a GPU each, and torch sees {found}; {fix}.")
@@ -141,13 +147,25 @@ def _device(asked: str, local_rank: int) -> torch.device:
             f"--device {asked} needs CUDA GPU number {device.index}, and torch sees {found}; use --device cpu."
         )
     fault = _fault_of(device)
-    if fault is None:
-        return device
-    cause = f"torch {torch.__version__} cannot use {device} ({fault})"
-    if asked != "auto" or neighbours > 1:
-        raise BadInput(f"{cause}; install a build of torch for this card and its driver, or use --device cpu.")
-    notice(f"{cause}, so --device auto takes the CPU.", "warning")
-    return torch.device("cpu")
+    if fault is not None:
+        raise BadInput(
+            f"this machine has a GPU, but torch {torch.__version__} cannot use {device} ({fault}); "
+            "install a build of torch for this card and its driver, or use --device cpu."
+        )
+    return device
+
+
+def _count_cards() -> int:
+    """Usable or not. With an old driver, or a torch without CUDA, `is_available()` denies that there is one."""
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return torch.cuda.device_count()
+        # The driver's management library counts the cards that CUDA_VISIBLE_DEVICES leaves, whatever torch's build.
+        count = max(torch.cuda.device_count(), torch.cuda._device_count_nvml())
+    has_bad_driver = any(BAD_DRIVER.search(str(complaint.message)) for complaint in complaints)
+    are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return max(count, int(has_bad_driver and not are_hidden))
 
 
 @cache

@@ -1,5 +1,7 @@
 """GPUs that cannot be used, and faults between processes, with stand-ins for the card."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -28,12 +30,37 @@ def card(monkeypatch):
     machine._fault_of.cache_clear()
 
 
-@pytest.mark.parametrize("fault", ["CUDA error: no kernel image is available", "The NVIDIA driver is too old"])
-def test_a_card_that_cannot_run_is_refused_or_under_auto_passed_over_with_a_warning(card, fault, capsys):
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+@pytest.mark.parametrize(
+    ("fault", "is_available", "listed_by"),
+    [
+        ("CUDA error: no kernel image is available", True, "device_count"),
+        ("The NVIDIA driver on your system is too old", False, "device_count"),
+        ("The NVIDIA driver on your system is too old", False, None),
+        ("Error 804: forward compatibility was attempted", False, None),
+        ("Torch not compiled with CUDA enabled", False, "_device_count_nvml"),
+    ],
+)
+def test_a_card_that_cannot_run_is_refused_with_the_cause(card, fault, is_available, listed_by, device, monkeypatch):
+    def answer():
+        if listed_by is None:
+            warnings.warn(f"CUDA initialization: {fault}", stacklevel=1)
+        return is_available
+
     card.fault = fault
-    with pytest.raises(BadInput, match=fault):
-        machine.set_up_machine(MachineOptions(device="cuda"))
-    assert machine.set_up_machine(MachineOptions()).device.type == "cpu" and fault in capsys.readouterr().err
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", answer)
+    for counter in ("device_count", "_device_count_nvml"):
+        monkeypatch.setattr(torch.cuda, counter, lambda counter=counter: int(counter == listed_by))
+    with pytest.raises(BadInput, match=f"{fault}.*--device cpu"):
+        machine.set_up_machine(MachineOptions(device=device))
+    assert machine.set_up_machine(MachineOptions(device="cpu")).device.type == "cpu"
+
+
+def test_without_a_card_auto_takes_the_cpu(monkeypatch):
+    for name, answer in {"is_available": False, "device_count": 0, "_device_count_nvml": -1}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
+    assert machine.set_up_machine(MachineOptions()).device.type == "cpu"
 
 
 def test_emulated_bf16_does_not_count(card):

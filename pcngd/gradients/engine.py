@@ -61,7 +61,6 @@ def forward(
     with torch.enable_grad(), Watch() as watch:
         logits = model(inputs)
         losses = loss(logits, targets)
-    watch.logits.clear()
     graph = Graph(checked_losses(losses, len(groups.ids_on_host)), parameters)
     result = Pass(logits, losses, groups, graph, watch)
     with full_precision(losses):

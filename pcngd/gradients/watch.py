@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from pcngd.gradients.recurrent import CELLS, STEPS, one_step, unrolled
+from pcngd.gradients.sigmoids import FUNCTIONS, LossesFromLogits, is_checkpointed
 
 GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[attr-defined,union-attr]
 # In channels-last, these end with an `as_strided` that moves nothing.
@@ -21,22 +21,16 @@ IN_PLACE = {
     *(torch.relu_, Tensor.relu_, Tensor.sigmoid_, Tensor.tanh_, Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_),
 }
 MAKE_LEAVES = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-SIGMOIDS = (torch.sigmoid, Tensor.sigmoid, torch.special.expit)
-LOGARITHMS = (torch.log, Tensor.log)
-# Besides reshaping, these may lie between a sigmoid and its loss, where they keep all entries.
-KEEP_ENTRIES = ("Alias", "Select", "Slice", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View")
-WATCHED = {Tensor.register_hook, GRAD_FN, torch.arange, F.binary_cross_entropy, *SIGMOIDS, *LOGARITHMS}
-WATCHED |= {*MAKE_LEAVES, *POOLS, *CELLS, *STEPS, *IN_PLACE}
+WATCHED = {Tensor.register_hook, GRAD_FN, torch.arange, *MAKE_LEAVES, *POOLS, *CELLS, *STEPS, *IN_PLACE, *FUNCTIONS}
 
 
-class Watch(TorchFunctionMode):
+class Watch(LossesFromLogits):
     def __init__(self) -> None:
         super().__init__()
         self.hooked: set[Node] = set()  # the makers of tensors that were given a hook
         self.in_order: set[Node] = set()  # nodes that leave each entry in its place, though their names do not say so
         self.new_leaves: set[Tensor] = set()  # tensors that began to require a gradient during the watch
         self.counters: dict[Tensor, int] = {}  # made by `torch.arange(n)`, with their versions
-        self.logits: dict[Node, tuple[Tensor, int]] = {}  # each sigmoid's input, with its version
         self.saw_nodes = False  # the model had a node in hand, and could have hooked any
         torch.clear_autocast_cache()  # its casts of the weights would be nodes from before the watch
         self.first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
@@ -56,6 +50,9 @@ class Watch(TorchFunctionMode):
         """Whether the tensor is known to hold 0, 1, 2 and so on, without a look at its values."""
         return indices in self.counters and self.counters[indices] == indices._version
 
+    def may_bypass(self, node: Node) -> bool:
+        return node not in self.hooked and not self.saw_nodes
+
     def has_own_hooks(self, node: Node) -> bool:
         """Whether the node may do anything else than what its name says."""
         if node._sequence_nr() < self.first_node:  # type: ignore[attr-defined]  # made before the watch began
@@ -69,14 +66,10 @@ class Watch(TorchFunctionMode):
             return unrolled(CELLS[func], *args)
         if func in STEPS and not kwargs and _may_unroll(args):
             return one_step(*args)
-        if func is F.binary_cross_entropy or (func in LOGARITHMS and not kwargs):
-            return self._loss_of_probabilities(func, args, kwargs)
+        if func in FUNCTIONS:
+            return super().__torch_function__(func, (), args, kwargs)
         output = func(*args, **kwargs)
-        if func in SIGMOIDS:
-            # Only a last layer's is wanted. Holding a feature map's would cost memory.
-            if output.ndim <= 2 and output.grad_fn is not None and not _is_checkpointed():
-                self.logits[output.grad_fn] = (args[0], args[0]._version)
-        elif func is Tensor.register_hook and args[0].grad_fn is not None:
+        if func is Tensor.register_hook and args[0].grad_fn is not None:
             self.hooked.add(args[0].grad_fn)
         elif func in POOLS and type(output.grad_fn).__name__ == "AsStridedBackward1":
             self.in_order.add(output.grad_fn)
@@ -90,27 +83,11 @@ class Watch(TorchFunctionMode):
             self.saw_nodes = True
         return output
 
-    def _loss_of_probabilities(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A sigmoid rounds to 1, after which no hook can recover its gradient. So the loss takes its logits instead."""
-        probabilities = args[0]
-        node = probabilities.grad_fn
-        while node not in self.hooked and type(node).__name__.rpartition("Backward")[0] in KEEP_ENTRIES:
-            node = node.next_functions[0][0]
-        if node not in self.logits or node in self.hooked or _is_checkpointed():
-            return func(*args, **kwargs)
-        logits, version = self.logits[node]
-        if logits._version != version or logits.numel() != probabilities.numel():
-            return func(*args, **kwargs)
-        logits = logits.to(probabilities).reshape(probabilities.shape)
-        if func in LOGARITHMS:
-            return F.logsigmoid(logits)
-        return F.binary_cross_entropy_with_logits(logits, *args[1:], **kwargs)
-
     def _entry_by_entry(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A linear layer's output over a sequence is a view of a whole tensor, so `x += table` comes here."""
         target = args[0]
         base = target._base
-        if base is None or "other" in kwargs or not _is_all_of(target, base) or _is_checkpointed():
+        if base is None or "other" in kwargs or not _is_all_of(target, base) or is_checkpointed():
             return func(*args, **kwargs)
         before = base.grad_fn
         # Broadcasting gets a node of its own, for which there is a rule.
@@ -136,11 +113,6 @@ def _has_company(register: Callable[[Any], Any]) -> bool:
         return len(handle.hooks_dict_ref()) > 1
 
 
-def _is_checkpointed() -> bool:
-    """The backward pass would then run the layer again, unwatched, and expect the same operations."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
-
-
 def _may_unroll(args: tuple[Any, ...]) -> bool:
     needs_gradient = any(isinstance(value, Tensor) and value.requires_grad for value in tree_leaves(args))
-    return needs_gradient and torch.is_grad_enabled() and not _is_checkpointed()
+    return needs_gradient and torch.is_grad_enabled() and not is_checkpointed()

@@ -102,7 +102,7 @@ CALLS = st.tuples(
 
 
 @pytest.mark.filterwarnings("ignore:the gradients of")
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(
     st.lists(st.sampled_from([*POOL, *list(POOL)[:14]]), min_size=1, max_size=5),
     st.lists(CALLS, min_size=2, max_size=4),

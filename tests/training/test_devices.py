@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import CodeBlocks
 import pcngd
-from benchmarks.operations import operations_in_a_step
+from benchmarks.estimate import Ledger, cells
 from pcngd.gradients.microbatches import plan
 
 
@@ -124,7 +124,22 @@ def test_backward_on_cuda_equals_autograd(num_groups):
     assert naive.relative_error(naive.flat_grad(model), expected) < 1e-9
 
 
-@pytest.mark.parametrize("architecture", ["ResNet18", "ResNet32"])
-def test_a_normalised_step_launches_at_most_six_times_the_operations_of_a_plain_one(architecture):
-    plain, normalised = (operations_in_a_step(architecture, rule) for rule in ("SGD", "PCNSGD"))
-    assert normalised.count <= 6 * plain.count and normalised.largest_in_fp64 <= 128 * 10  # the logits
+def test_a_normalised_step_launches_at_most_six_times_the_operations_of_a_plain_one():
+    launches = []
+    for rule in ("SGD", "PCNSGD"):
+        trainer = trainer_on("meta", Architecture="ResNet18", algorithm=rule)
+        with Ledger() as ledger:
+            trainer.direction(trainer.draw_batch())
+        launches.append(ledger.launches)
+    assert launches[0] < launches[1] <= 6 * launches[0]
+
+
+@pytest.mark.parametrize("classes", [2, 20, 64])
+def test_a_transformer_in_bf16_is_estimated_under_two_plain_steps_and_little_more_memory(classes):
+    def build(classes):
+        block = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
+        layers = [torch.nn.Embedding(100, 1024), torch.nn.TransformerEncoder(block, 2, enable_nested_tensor=False)]
+        return torch.nn.Sequential(*layers, torch.nn.AdaptiveAvgPool2d((1, classes)), torch.nn.Flatten())
+
+    time, memory, _ = (float(cell.strip("*")) for cell in cells(build, classes, (64, 128)))
+    assert 1 < time <= 2 and memory <= 1.5
