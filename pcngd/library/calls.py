@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -16,7 +17,7 @@ Result = TypeVar("Result")
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Keeps `torch.compile` away from the function and all that it calls: the engine reads the autograd graph."""
 
-    @torch._disable_dynamo
+    @_disable_dynamo  # torch.compiler.disable would import the compiler at once
     def in_eager_mode(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with torch.compiler.set_stance("force_eager"):
             return function(*args, **kwargs)

@@ -16,7 +16,7 @@ from pcngd.gradients.graph import Graph
 from pcngd.gradients.groups import consecutive_groups
 from pcngd.gradients.joint import Piece
 from pcngd.library.micro_batch import MicroBatch, Work
-from pcngd.library.nested import join_rows, map_tensors, take_rows
+from pcngd.library.nested import join_rows, plain_parts, take_rows
 
 
 class ChunkedBatch(MicroBatch):
@@ -66,7 +66,7 @@ class ChunkedBatch(MicroBatch):
 
     def _noted_losses(self, logits: Any, marked_targets: Any) -> Tensor:
         losses = self.losses_of(logits, marked_targets)
-        self._results[self._taken_rows] = map_tensors(Tensor.detach, (losses, logits))
+        self._results[self._taken_rows] = plain_parts((losses, logits))
         return losses
 
     def _note_slowdown(self, slowdown: engine.Slowdown) -> None:
@@ -106,7 +106,7 @@ class ChunkedBatch(MicroBatch):
         inputs, marked_targets = self._take(rows)
         logits = self.work.run(inputs)
         losses = checked_losses(self.losses_of(logits, marked_targets), len(rows))
-        self._trial_results[len(rows)] = map_tensors(Tensor.detach, (losses, logits))
+        self._trial_results[len(rows)] = plain_parts((losses, logits))
         graph = Graph(losses, self.work.parameters)
         self.reached.update(graph.parameters.values())
         self.sparse.update(graph.sparse_parameters())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
 from dataclasses import fields, is_dataclass
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,17 @@ def map_leaves(is_leaf: Callable[..., bool], change: Callable[..., Any], first: 
     """Applies `change` to each leaf of `first`, together with those at the same place in `others`."""
     if is_leaf(first, *others):
         return change(first, *others)
-    if is_dataclass(first) and not isinstance(first, type):
-        rebuilt = copy(first)
-        # A Hugging Face output is a mapping too, and its own setattr keeps the two sides alike.
-        set_field = setattr if isinstance(first, Mapping) else object.__setattr__
-        for field in fields(first):
-            values = [getattr(whole, field.name) for whole in (first, *others)]
-            set_field(rebuilt, field.name, map_leaves(is_leaf, change, *values))
-        return rebuilt
-    if isinstance(first, Mapping):
+    if isinstance(first, Mapping):  # a Hugging Face output is a dataclass too, and keeps its two sides alike
         entries = copy(first) if isinstance(first, MutableMapping) else {}
         for key, value in first.items():
             entries[key] = map_leaves(is_leaf, change, value, *(other[key] for other in others))
         return entries
+    if is_dataclass(first) and not isinstance(first, type):
+        rebuilt = copy(first)
+        for field in fields(first):
+            values = [getattr(whole, field.name) for whole in (first, *others)]
+            object.__setattr__(rebuilt, field.name, map_leaves(is_leaf, change, *values))  # it may be frozen
+        return rebuilt
     if isinstance(first, tuple | list):
         parts = [map_leaves(is_leaf, change, *values) for values in zip(first, *others, strict=True)]
         is_named_tuple = hasattr(first, "_fields")
@@ -36,6 +35,20 @@ def map_leaves(is_leaf: Callable[..., bool], change: Callable[..., Any], first: 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda part: isinstance(part, Tensor), change, value)
+
+
+def plain_parts(output: Any) -> Any:
+    """Detached tensors, numbers and text. Any other object, such as a cache that holds a graph, becomes None."""
+
+    def is_leaf(part: Any) -> bool:
+        return not (is_dataclass(part) or isinstance(part, Mapping | tuple | list))
+
+    def keep(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return part.detach()
+        return part if isinstance(part, Number | str) else None
+
+    return map_leaves(is_leaf, keep, output)
 
 
 def take_rows(value: Any, rows: Tensor, examples: int, square_lists_hold_examples: bool = True) -> Any:

@@ -5,6 +5,7 @@ import pickle
 import weakref
 from copy import deepcopy
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import awkward_models as zoo
 import naive
@@ -406,6 +407,7 @@ class ManyOutputs(nn.Module):
             "norm": self.head.weight.norm(),
             "rows": list(logits),
             "sum": logits.sum(),
+            "cache": SimpleNamespace(features=features),
         }
 
 
@@ -415,7 +417,7 @@ def test_chunks_join_each_output_along_the_examples(targets):
     loss = lambda output, y: F.cross_entropy(output["logits"], y, reduction="none")  # noqa: E731
     result = pcngd.backward(model, inputs, targets, loss, chunk_size=2)
     assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs, targets, loss=loss)) < 1e-12
-    torch.testing.assert_close(result.logits, model(inputs) | {"sum": None})
+    torch.testing.assert_close(result.logits, model(inputs) | {"sum": None, "cache": None})
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2])
@@ -430,3 +432,16 @@ def test_chunks_cut_a_square_list_as_the_model_reads_it(join, chunk_size):
     model, inputs, targets = Joining(3, 2), list(torch.randn(3, 3, 3)), torch.tensor([1, 0, 1])
     pcngd.backward(model, inputs, targets, chunk_size=chunk_size)
     assert naive.relative_error(naive.flat_grad(model), expected_direction(model, inputs, targets)) < 1e-5
+
+
+@pytest.mark.parametrize("chunk_size", [None, 5])
+def test_a_hugging_face_output_comes_back_whole_by_attribute_and_by_key(chunk_size):
+    from tiny_models import bert
+
+    model, inputs = (
+        bert(num_labels=4),
+        {"input_ids": torch.randint(20, (len(TARGETS), 5)), "output_hidden_states": True},
+    )
+    output = pcngd.backward(model, inputs, TARGETS, unpack=True, chunk_size=chunk_size).logits
+    torch.testing.assert_close(dict(output), dict(model(**inputs)))
+    assert output.logits is output["logits"] and not output.hidden_states[0].requires_grad
