@@ -6,6 +6,7 @@ repeated with all replicas. The scores after logit adjustment then get the same 
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -84,15 +85,17 @@ class Ladder:
 
     def is_open(self, end: int, rungs: Sequence[int], share: float) -> bool:
         """Whether a scan goes on past this end. It does until the end clearly trails, as a second peak may follow."""
-        for key in KEYS:
-            scores = {rung: self.score(rung, key, self.first, share) for rung in rungs}
-            best = max(scores.values())
-            if scores[end] == best and abs(end) < FURTHEST_RUNG:
-                return True
-            keeps_up = best.gain < WEAK or _keeps_up(scores[end], best, min(STAGES))
-            if keeps_up and scores[end].gain > -math.inf and abs(end) < FURTHEST_LEVEL_RUNG:
-                return True
-        return False
+        at_end = [self.score(end, key, self.first, share) for key in KEYS]
+        best = [max(self.score(rung, key, self.first, share) for rung in rungs) for key in KEYS]
+        if any(map(operator.eq, at_end, best)):
+            return abs(end) < FURTHEST_RUNG
+        if at_end[0].gain == -math.inf or abs(end) >= FURTHEST_LEVEL_RUNG:
+            return False
+        learned = [place for place, score in enumerate(best) if score.gain >= WEAK]
+        # A rule may leave the rare classes at chance over a wide range below the rates that work.
+        if not learned or (end > 0 and len(learned) < len(KEYS)):
+            return True
+        return any(_keeps_up(at_end[place], best[place], min(STAGES)) for place in learned)
 
     def climb(self, key: str, replicas: Sequence[int]) -> None:
         """Gives the leader's rivals the whole budget on `replicas`, until it has none left."""
