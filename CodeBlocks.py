@@ -29,6 +29,7 @@ from pcngd.algorithms.federated.fedpcn import FedPCN
 from pcngd.algorithms.federated.fedprox import FedProx
 from pcngd.algorithms.federated.scaffold import Scaffold
 from pcngd.algorithms.per_class import Rule
+from pcngd.algorithms.per_class.lengths import WithLengths
 from pcngd.algorithms.per_class.rescaled import Rescaled
 from pcngd.config.checks import integer, places
 from pcngd.config.entries import BelowOne, NotNegative, chosen_entry
@@ -110,12 +111,11 @@ def times_other_projections(groups: GroupStatistics, projections: Tensor) -> Ten
     return unit_norm(groups) * others.prod(dim=1)
 
 
-def bisection(groups: GroupStatistics) -> Tensor:
-    """d = u·‖m‖ / ‖u‖: the direction u of `unit_norm`, at the length of the direction m of `mean`."""
+def bisection(groups: GroupStatistics, length: Callable[[Tensor], Tensor]) -> Tensor:
+    """d = u·‖m‖ / ‖u‖: the direction u of `unit_norm`, at the length of the direction m of `mean`.
 
-    def length(weights: Tensor) -> Tensor:
-        return (weights.double() @ groups.gram.double() @ weights.double()).clamp(min=0).sqrt()
-
+    `length(w)` is ‖Σ w_l·g_l‖.
+    """
     scale = length(mean(groups)) / length(unit_norm(groups))
     return unit_norm(groups) * scale.nan_to_num(posinf=0)
 
@@ -135,7 +135,7 @@ RULES: dict[str, Any] = {
     "PCNSGD":      Rule(proportional_with_every_class, unit_norm),
     "PCNSGD+O":    Rule(oversampled,                   unit_norm),
     "PCNSGD+R":    Rescaled(proportional_with_every_class, inverse=over_projection, product=times_other_projections),
-    "BISECTION":   Rule(whole_set,                     bisection),
+    "BISECTION":   WithLengths(whole_set,              bisection),
     "ShuffledSGD": Rule(shuffled,                      mean),
     # On clients
     "MinibatchSGD": MinibatchSGD,

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from CodeBlocks import RULES, Rule, bisection, option, oversampled, proportional_with_every_class
+from pcngd.algorithms.per_class.lengths import WithLengths
 
 
 class ClassMomentum(Rule):
@@ -40,4 +41,4 @@ for suffix, batches in {"": proportional_with_every_class, "+O": oversampled}.it
     RULES[f"ClassMomentum{suffix}"] = ClassMomentum(batches)
     RULES[f"Tempered{suffix}"] = Rule(batches, tempered)
 RULES["Thirds+O"] = Rule(oversampled, thirds)
-RULES["Bisection-batch+O"] = Rule(oversampled, bisection)
+RULES["Bisection-batch+O"] = WithLengths(oversampled, bisection)

@@ -22,7 +22,7 @@ from pcngd.store.names import short_digest
 from pcngd.training.losses import parts_of
 
 # The weightings of CodeBlocks.py that a user's rule may call, each with the built-in rule that it alone makes.
-FORMULAS = {"mean": "the rule GD", "unit_norm": "the rule PCNGD", "bisection": "the rule BISECTION"}
+FORMULAS = {"mean": "the rule GD", "unit_norm": "the rule PCNGD"}
 # An edit of one of these changes no step.
 ONLY_OBSERVING = ("the measure", "the score")
 

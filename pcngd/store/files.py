@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,11 @@ def read_status(folder: Path) -> dict[str, Any]:
     return status
 
 
-def read_metrics(folder: Path) -> list[Row]:
-    """Every complete line. A last line without its end was cut short by a crash, and does not count."""
+def read_metrics(folder: Path, trim: Callable[[Row], Row] = dict) -> list[Row]:
+    """Every complete line. A last line without its end was cut short by a crash, and does not count.
+
+    `trim` may drop from each row what the caller does not need, which saves time and memory.
+    """
     path = folder / METRICS
     rows: list[Row] = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], start=1):
@@ -71,7 +75,7 @@ def read_metrics(folder: Path) -> list[Row]:
             in_order = False
         if not in_order:
             raise Damaged(path, f"line {number} is not the next measurement")
-        rows.append(row)
+        rows.append(trim(row))
     if rows and "privacy/epsilon" in rows[-1]:
         return migrations.current_rows(rows, read_config(folder))
     return rows

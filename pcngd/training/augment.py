@@ -29,10 +29,10 @@ def mixed_up(batch: Batch, alpha: float, key: tuple[int, ...]) -> Batch:
     size = sum(batch.sizes)
     inputs, targets = batch.fetch(range(size))
     drawn = rng.beta(alpha, alpha)
-    share = max(drawn, 1 - drawn)
+    partners_share = min(drawn, 1 - drawn)
     partners = torch.from_numpy(rng.permutation(size)).to(targets.device, non_blocking=True)
-    blended = inputs[partners].lerp_(inputs, share)
-    both_targets = Mixed(targets, targets[partners], inputs.new_full((size,), share))
+    blended = inputs[partners].lerp_(inputs, 1 - partners_share)
+    both_targets = Mixed(targets, targets[partners], inputs.new_full((size,), partners_share))
 
     def fetch(rows: range) -> tuple[Tensor, Mixed]:
         return blended[rows.start : rows.stop], Mixed(*(part[rows.start : rows.stop] for part in both_targets))

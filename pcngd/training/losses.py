@@ -47,7 +47,7 @@ class Mixed(NamedTuple):
 
     first: Tensor
     second: Tensor
-    share: Tensor  # of `first`
+    second_share: Tensor  # the smaller one, which would be lost in 1 − the larger
 
 
 def parts_of(entry: Entry) -> Loss:
@@ -69,7 +69,8 @@ def make_loss(
 
     def loss(logits: Tensor, targets: Any) -> Tensor:
         if isinstance(targets, Mixed):
-            return targets.share * loss(logits, targets.first) + (1 - targets.share) * loss(logits, targets.second)
+            share = targets.second_share
+            return (1 - share) * loss(logits, targets.first) + share * loss(logits, targets.second)
         losses: Tensor = function(upcast(logits), targets, counts)
         if weights is not None and weights_apply():
             return weights[targets] * losses

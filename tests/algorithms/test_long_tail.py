@@ -55,7 +55,7 @@ def test_mixup_blends_inputs_and_losses_and_an_example_stays_in_its_larger_share
     bricks = bricks_for(tmp_path, algorithm=rule, mixup=1, **PERCEPTRON)
     plain = bricks_for(tmp_path, algorithm=rule, **PERCEPTRON)
     (x, y), (mixed, targets) = next_batch(plain), next_batch(bricks)
-    share = float(targets.share[0])
+    share = 1 - float(targets.second_share[0])
     partners = torch.cdist((mixed - share * x) / (1 - share), x).argmin(1)
     assert 0.5 <= share < 1 and sorted(partners.tolist()) == list(range(len(x)))
     logits = bricks.model(share * x + (1 - share) * x[partners])

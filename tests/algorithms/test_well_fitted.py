@@ -76,6 +76,29 @@ def test_the_fp32_direction_is_the_fp64_one_down_to_the_floor_on_the_norm(params
     assert smallest_norm < 1e-8  # so the run has passed the margin at which p_y rounds to 1
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"algorithm": "BISECTION", "LR": 1},  # its unit gradients nearly cancel
+        {"algorithm": "PCNSGD+R", "LR": 0.03},
+        {"mixup": 0.02},  # 1 − a share rounds to 0
+        {"sam": 0.05},
+    ],
+    ids=str,
+)
+def test_the_fp32_direction_is_that_of_an_fp64_run_at_the_same_weights(params):
+    params = SMALL | {"Architecture": "MLP:32", "majority": 30, "imbalance": 5, "BS": 24} | params
+    single, double = (CodeBlocks.Bricks(params | {"precision": precision}) for precision in ("fp32", "fp64"))
+    for step in range(360 if params.get("algorithm") == "BISECTION" else 200):
+        direction = single.direction(single.draw_batch())
+        if step % 5 == 0:
+            double.model.load_state_dict(single.model.state_dict())
+            double._trainer.step = step
+            expected = double.direction(double.draw_batch()).flat(double.model.parameters())
+            assert naive.relative_error(direction.flat(single.model.parameters()).double(), expected) < 1e-3, step
+        single.update(direction)
+
+
 def test_the_gradient_measures_of_a_fitted_network_are_the_fp64_ones(tmp_path):
     folder = runs.run(tmp_path, steps=60, measurements=0, **SMALL | {"algorithm": "PCNGD"})
     whole_set = next(zip(*CodeBlocks.Bricks(SMALL | {"algorithm": "GD"}).loaders, strict=True))
