@@ -12,12 +12,14 @@ from sklearn.tree import DecisionTreeClassifier
 
 from pcngd.shift.sample import FOLDS, Sample, effective_size
 
-FEW_COLUMNS, MANY_COLUMNS = 12, 1024  # the most that a tree is given, and that the discriminant is
+FEW_COLUMNS = 12  # the most that a tree is given
+MANY_COLUMNS = 1024  # the most that the discriminant is given
 FALSE_COLUMNS = 0.05  # the expected number of irrelevant columns that are selected
 SPLIT_COST = 6.0  # the log-likelihood that a split must gain, besides 1 for each cell
 MAX_LEAVES = 128
 PROBED_ROWS = 2000  # the examples that show whether rows repeat
-MAX_COMPONENTS, EXAMPLES_PER_COMPONENT = 4, 250
+MAX_COMPONENTS = 4
+EXAMPLES_PER_COMPONENT = 250
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ def cross_validated(classifier: Classifier, sample: Sample, columns: list[np.nda
 
 def selected_columns(sample: Sample) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """For each fold, from the others: the few columns whose mean or spread tells cells apart, and many of the best."""
-    cells, columns = 2 * sample.classes, sample.features.shape[1]
+    cells = 2 * sample.classes
+    columns = sample.features.shape[1]
     counts = np.zeros((FOLDS, cells, 1))
     sums = np.zeros((FOLDS, 3, cells, columns))  # of the first, second and fourth powers
     for fold in range(FOLDS):
@@ -54,7 +57,8 @@ def selected_columns(sample: Sample) -> tuple[list[np.ndarray], list[np.ndarray]
         counts[fold, :, 0] = members.sum(1)
         sums[fold] = [members @ power for power in (features, squares, squares**2)]
 
-    few, many = [], []
+    few = []
+    many = []
     critical = stats.chi2.isf(FALSE_COLUMNS / (2 * columns), cells - 1)
     for fold in range(FOLDS):
         count = counts.sum(0) - counts[fold]
@@ -106,7 +110,8 @@ def mixtures(sample: Sample, train: np.ndarray, columns: np.ndarray) -> np.ndarr
 
 def tree(sample: Sample, train: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """It finds sharp edges, which smooth classifiers blur."""
-    features, weights = sample.features[:, columns], sample.weights[train]
+    features = sample.features[:, columns]
+    weights = sample.weights[train]
     model = DecisionTreeClassifier(
         criterion="entropy",
         min_samples_leaf=5,

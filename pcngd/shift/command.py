@@ -67,11 +67,11 @@ def _parser() -> Parser:
         add_option(parser, name, DataOptions.declared()[name])
     add("--halves", action="store_true", help="compare two random halves of the training split, in place of domains")
     add("--features", metavar="timm:NAME", help="compare images by this frozen network's features; default: by pixels")
-    add("--device", metavar="X", help="for --features: " + MachineOptions.declared()["device"].help)
-    add("--seed", metavar="N", default=0, help="of the estimate (default: 0)")
-    add("--max-examples", metavar="N", default=MOST_EXAMPLES, help=f"of each side (default: {MOST_EXAMPLES})")
+    add("--device", metavar="X", help="the device that computes --features, such as cpu or cuda; default: auto")
+    add("--seed", metavar="N", default=0, help="the seed of the estimate's random numbers (default: 0)")
+    add("--max-examples", metavar="N", default=MOST_EXAMPLES, help=f"use at most this many examples of each side (default: {MOST_EXAMPLES})")
     add("--no-pairs", action="store_true", help="skip the pairs of domains, and so the spread within each side")
-    add("--json", action="store_true", help="print one JSON object")
+    add("--json", action="store_true", help="print the result as one JSON object")
     add("--save", metavar="FolderName", help="write the result and its picture to FolderName/shifts/, for the report")
     add("--picture", metavar="FILE", help="draw the result into this .png, .pdf or .svg file")
     section = parser.add_argument_group("data, as for a run")
@@ -86,7 +86,7 @@ def _options(given: argparse.Namespace) -> ShiftOptions:
     if given.halves and (given.train_domains or given.test_domains):
         raise BadInput("--halves makes its own sides; leave out either it or the lists of domains.")
     data = DataOptions(
-        **{name: one.checked(name, vars(given).get(name)) for name, one in DataOptions.declared().items()}
+        **{name: option.checked(name, vars(given).get(name)) for name, option in DataOptions.declared().items()}
     )
     data.Dataset = choose(data.Dataset, READERS, "Dataset")
     if not given.halves and data.reader.has_domains is False:
@@ -107,8 +107,8 @@ def _options(given: argparse.Namespace) -> ShiftOptions:
 
 def _heading(content: dict[str, Any]) -> str:
     by = f", by the features of {content['features']}" if content["features"] else ""
-    own = content["Dataset"] not in (*BUILT_IN, "ColoredMNIST", "PACS")
-    return f"Shift in {content['data_name' if own else 'Dataset']}{by}"
+    is_published = content["Dataset"] in (*BUILT_IN, "ColoredMNIST", "PACS")
+    return f"Shift in {content['Dataset' if is_published else 'data_name']}{by}"
 
 
 @contextmanager

@@ -34,11 +34,12 @@ class Comparison:
         if not within:
             return None
         values = {kind: [getattr(shift, kind) for shift in within] for kind in SHIFTS}
-        return {kind: {"mean": fmean(own), "max": max(own)} for kind, own in values.items()}
+        return {kind: {"mean": fmean(values[kind]), "max": max(values[kind])} for kind in SHIFTS}
 
 
 def compare(domains: Domains, seed: int, max_examples: int, with_pairs: bool) -> Comparison:
-    train, test = domains.train, domains.test
+    train = domains.train
+    test = domains.test
     if both := [name for name in train if name in test]:
         notice(f"{some_of(both)} is on both sides, so each side gets a random half of it.")
     shift = estimate((_pooled(domains, 0, seed), _pooled(domains, 1, seed)), domains.classes, seed, max_examples)
@@ -55,16 +56,18 @@ def compare(domains: Domains, seed: int, max_examples: int, with_pairs: bool) ->
 
 def _pooled(domains: Domains, side: int, seed: int) -> Side:
     """Each domain has the same weight, as it has in a training step."""
-    own, other = (domains.test, domains.train) if side else (domains.train, domains.test)
-    half = side if sorted(own) == sorted(other) else int(sorted(own) > sorted(other))  # the same after a swap
+    sides = [domains.train, domains.test]
+    names = sorted(sides[side])
+    others = sorted(sides[1 - side])
+    half = side if names == others else int(names > others)  # the same after a swap
     parts = []
-    for name in sorted(own):
+    for name in names:
         part = domains.by_name[name]
-        if name in other:
+        if name in others:
             part = part.pick(halves(part.labels, seed)[half])
         parts.append(part)
     return Side(
-        some_of(own),
+        some_of(sides[side]),
         np.concatenate([part.features for part in parts]),
         np.concatenate([part.labels for part in parts]),
         np.concatenate([part.weights / part.weights.sum() for part in parts]),

@@ -10,7 +10,8 @@ from pcngd.shift.sample import Sample, Side, check_limit, sample_of, shared_clas
 from pcngd.shift.stacking import EVIDENCE, stacked
 
 SHIFTS = ("diversity", "correlation")
-RESAMPLES, LEVEL = 200, 0.95
+RESAMPLES = 200
+LEVEL = 0.95  # of the intervals
 POWER = 0.8  # the chance that a correlation shift at the detection limit is found
 FULL_EVIDENCE = 7.0  # from EVIDENCE up to this gain a reading is shrunk, so that a false alarm stays small
 BINS = np.linspace(-15, 15, 61)  # of the log odds, for the picture
@@ -20,6 +21,8 @@ Interval = tuple[float, float]
 
 @dataclass(frozen=True)
 class Reading:
+    """Both shifts, each between 0 and 1, with their 95% intervals."""
+
     diversity: float
     correlation: float
     diversity_interval: Interval
@@ -29,6 +32,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Shift(Reading):
+    """What `pcngd.measure_shift` returns; its docstring explains each attribute."""
+
     noise_floor: Reading | None  # the same estimate, with the sides shuffled
     examples: tuple[int, int]  # that were used, of each side
     classes_left_out: list[str]
@@ -72,7 +77,8 @@ def _read(sample: Sample, random: np.random.Generator) -> tuple[Reading, np.ndar
     limit = _detection_limit(integrals)
     correlation *= float(np.interp(stack.gain, [EVIDENCE, FULL_EVIDENCE], [0, 1]))
     if stack.gain < FULL_EVIDENCE:
-        low, high = 0.0, max(high, limit)
+        low = 0.0
+        high = max(high, limit)
     reading = Reading(diversity, correlation, diversity_interval, (low, high), limit)
     return reading, _histogram(integrals)
 

@@ -10,8 +10,7 @@ from torch.nn import functional as F
 from pcngd.data.classes import chosen_classes
 from pcngd.data.domains import read_domains, sides
 from pcngd.data.options import DataOptions
-from pcngd.data.prepare import blocks
-from pcngd.data.source import Examples, Source, read_source
+from pcngd.data.source import Examples, Source, blocks, read_source
 from pcngd.errors import BadInput, notice
 from pcngd.machine import set_up_machine
 from pcngd.networks.pretrained import at_backbone_size, cached_features
@@ -19,7 +18,8 @@ from pcngd.shift.options import ShiftOptions
 from pcngd.shift.sample import Side, TooFew, check_limit, halves, thinned
 
 HALVES = ("half 1", "half 2")
-MOST_PIXELS, REDUCED_SIDE = 1024, 16  # an image of more numbers is averaged down to this side or less
+MOST_PIXELS = 1024  # an image of more numbers is averaged down
+REDUCED_SIDE = 16  # to this side or less
 MOST_NUMBERS = 2**28
 
 
@@ -35,7 +35,8 @@ def load(options: ShiftOptions, in_halves: bool, most: int, seed: int) -> Domain
     data = at_backbone_size(options.data, options.features) if options.features else options.data
     if in_halves:
         classes, found = _random_halves(data, seed)
-        train, test = [HALVES[0]], [HALVES[1]]
+        train = [HALVES[0]]
+        test = [HALVES[1]]
     else:
         classes, found = read_domains(data)
         train, test = sides(data, list(found))
@@ -54,8 +55,8 @@ def load(options: ShiftOptions, in_halves: bool, most: int, seed: int) -> Domain
         found[name] = examples.pick(kept)
     features = _features(options, list(found.values()))
     by_name = {
-        name: Side(repr(name), own, examples.labels, weights[name])
-        for (name, examples), own in zip(found.items(), features, strict=True)
+        name: Side(repr(name), rows, examples.labels, weights[name])
+        for (name, examples), rows in zip(found.items(), features, strict=True)
     }
     return Domains(classes, by_name, train, test)
 

@@ -62,7 +62,8 @@ class Integrals:
         # One Newton step recalibrates the odds for these weights.
         step = (weights - self.weights) @ self.score / max(weights @ self.information, 1e-12)
         limit = ALONE / np.clip(1 + step, 0.5, 2)
-        p, q = weights * (1 - self.sides), weights * self.sides
+        p = weights * (1 - self.sides)
+        q = weights * self.sides
         first = _boundary(p, q, *self.sizes, by_odds=np.sum(self.log_odds < -limit))
         last = _boundary(q[::-1], p[::-1], *self.sizes[::-1], by_odds=np.sum(self.log_odds > limit))
         return slice(first.alone, max(first.alone, count - last.alone)), first, last
@@ -73,34 +74,37 @@ def stray_mass(size: float) -> float:
     return (2 + size**0.5 / 8) / size
 
 
-def _boundary(own: np.ndarray, other: np.ndarray, own_size: float, other_size: float, by_odds: int) -> Boundary:
+def _boundary(near: np.ndarray, far: np.ndarray, near_size: float, far_size: float, by_odds: int) -> Boundary:
     """The one after the first examples, of which `by_odds` are known to be alone.
+
+    `near` holds the weights of the side that has these examples to itself, and `far` those of the other side.
 
     Predicted odds level out once no error is left, so this goes by the ROC curve. On probit axes, that curve goes flat
     where the other side's support ends. For two Gaussians of one width it has slope 1, and lies above the diagonal by
     their distance.
     """
-    own, other = own.cumsum(), other.cumsum()
-    levels = np.minimum(stray_mass(other_size) * np.array([1, 5, 10, 30]), [0.15, 0.6, 0.7, 0.9])
-    places = np.searchsorted(other, levels)
-    heights = own[places]
+    near = near.cumsum()
+    far = far.cumsum()
+    levels = np.minimum(stray_mass(far_size) * np.array([1, 5, 10, 30]), [0.15, 0.6, 0.7, 0.9])
+    places = np.searchsorted(far, levels)
+    heights = near[places]
     slopes = np.diff(heights) / np.diff(levels)
     across = special.ndtri(levels[:2])
-    up = special.ndtri(heights[:2].clip(0.5 / own_size, 1 - 0.5 / own_size))
+    up = special.ndtri(heights[:2].clip(0.5 / near_size, 1 - 0.5 / near_size))
     if np.ptp(up) > EDGE * np.ptp(across):
         # The tail thins out. Two Gaussians that are as hard to tell apart have this mass beyond the odds of ALONE.
         distance = max(np.mean(up - across), 1e-3)
-        tail = np.searchsorted(own, special.ndtr(distance / 2 - ALONE / distance))
+        tail = np.searchsorted(near, special.ndtr(distance / 2 - ALONE / distance))
         return Boundary(max(by_odds, int(tail)))
 
     # The edge is where the odds rise well above those just inside it.
-    surplus = own - max(1, 3 * slopes[0]) * other
+    surplus = near - max(1, 3 * slopes[0]) * far
     count = max(by_odds, int(np.append(0, surplus[: places[0]]).argmax()))
-    found = own[count - 1] - other[count - 1] if count else 0.0
+    found = near[count - 1] - far[count - 1] if count else 0.0
     # A classifier rounds the curve's corner off. The line through two points well inside T shows where it would be.
     corner = heights[2] - slopes[2] * levels[2]
-    # Just inside T, this much of the own side can pass without one example of the other.
-    unopposed = slopes[0] * 3 / other_size
+    # Just inside T, this much of the near side can pass without one example of the far one.
+    unopposed = slopes[0] * 3 / far_size
     return Boundary(count, too_much=unopposed, too_little=max(0.0, corner - found))
 
 

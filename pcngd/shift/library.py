@@ -27,11 +27,39 @@ def measure_shift(
 
         diversity = ½ ∫_S |p − q|        correlation = ½ ∫_T √(pq) Σ_y |p(y|z) − q(y|z)|
 
-    Features have a row for each example; labels are whole numbers or text. A correlation shift below the result's
-    `correlation_detection_limit` often reads 0. The 95% intervals leave out patterns that the classifiers fail to
-    learn, and count a tail beyond odds of 10,000 to 1 as S. See docs/shift.md.
+    Both lie between 0 and 1, and swapping the sides changes nothing. docs/shift.md has the method and its limits.
+
+    Args:
+        features_a: The first side's features z, as an array, a tensor or a data frame with a row for each example.
+        labels_a: Each row's class y, as whole numbers or as text.
+        features_b: The second side's features, with the same columns.
+        labels_b: Their classes, named as in `labels_a`.
+        seed: The seed of the estimate. No global random state is used or changed.
+        max_examples: The most examples that are used of each side. The largest classes are thinned first.
+        noise_floor: Whether to repeat the estimate with the sides shuffled, which doubles the time.
+
+    Returns:
+        An object with these attributes:
+
+        - `diversity` and `correlation`: the two estimates.
+        - `diversity_interval` and `correlation_interval`: their 95% intervals. They leave out patterns that the
+          classifiers fail to learn, and count a tail beyond odds of 10,000 to 1 as S.
+        - `correlation_detection_limit`: a correlation shift below this often reads 0.
+        - `noise_floor`: the same five attributes with the sides shuffled, or None.
+        - `examples`: how many examples of each side were used.
+        - `classes_left_out`: the classes that have fewer than 5 examples on one of the sides.
+
+    Example:
+        The feature equals the label on one side, and is its opposite on the other:
+
+        >>> import pcngd
+        >>> labels = np.arange(400) % 2
+        >>> shift = pcngd.measure_shift(labels, labels, 1 - labels, labels, noise_floor=False)
+        >>> round(shift.diversity, 1), round(shift.correlation, 1)
+        (0.0, 1.0)
     """
-    seed, most = checks.integer(0)(seed, "seed"), checks.integer(FEWEST_OF_A_SIDE)(max_examples, "max_examples")
+    seed = checks.integer(0)(seed, "seed")
+    most = checks.integer(FEWEST_OF_A_SIDE)(max_examples, "max_examples")
     xa, ya = _checked(features_a, labels_a, "a")
     xb, yb = _checked(features_b, labels_b, "b")
     if xa.shape[1] != xb.shape[1]:
@@ -55,7 +83,8 @@ def tell_of_classes_left_out(shift: Shift) -> None:
 
 
 def _checked(features: ArrayLike, labels: ArrayLike, side: str) -> tuple[np.ndarray, np.ndarray]:
-    x, y = _array(features, f"features_{side}"), _array(labels, f"labels_{side}")
+    x = _array(features, f"features_{side}")
+    y = _array(labels, f"labels_{side}")
     if x.dtype.kind not in "fiub" or x.ndim == 0 or x.size == 0:
         raise BadInput(f"features_{side} is {x.dtype} of shape {x.shape}; give numbers, with a row for each example.")
     if y.shape != (len(x),):

@@ -8,7 +8,7 @@ from pcngd.data.options import DataOptions
 
 # A run's own data options, so that the shift is that of the run's data.
 DATA_OPTIONS = {
-    name: one for name, one in DataOptions.declared().items() if one.named_in == DATA and name != "valid_from"
+    name: option for name, option in DataOptions.declared().items() if option.named_in == DATA and name != "valid_from"
 }
 
 

@@ -11,7 +11,8 @@ from pcngd.shift.comparison import Comparison
 from pcngd.shift.estimate import SHIFTS, Reading, Shift
 from pcngd.shift.options import DATA_OPTIONS, ShiftOptions
 
-FORMAT, FOLDER = 1, "shifts"
+FORMAT = 1
+FOLDER = "shifts"
 LISTS = ("train_domains", "test_domains")
 IDENTITY = ("Dataset", "data_name", *LISTS, "data_options", "features")  # the keys that tell saved files apart
 LONGEST_STEM = 100
@@ -25,9 +26,11 @@ NOTE = (
 def record(comparison: Comparison, options: ShiftOptions, seed: int, most: int) -> dict[str, Any]:
     values = options.data.values()
     changed = {
-        name: values[name] for name, one in DATA_OPTIONS.items() if name not in LISTS and values[name] != one.default
+        name: values[name] for name, option in DATA_OPTIONS.items() if name not in LISTS and values[name] != option.default
     }
-    shift, pairs = comparison.shift, comparison.pairs
+    shift = comparison.shift
+    pairs = comparison.pairs or {}
+    measured = [{"domains": pair, **_shift(of_pair)} for pair, of_pair in pairs.items() if of_pair]
     assert shift.noise_floor is not None
     return {
         "format": FORMAT,
@@ -41,8 +44,8 @@ def record(comparison: Comparison, options: ShiftOptions, seed: int, most: int) 
         "max_examples": most,
         **_shift(shift),
         "noise_floor": _reading(shift.noise_floor),
-        "pairs": None if pairs is None else [{"domains": pair, **_shift(own)} for pair, own in pairs.items() if own],
-        "pairs_not_measured": [pair for pair, own in (pairs or {}).items() if not own],
+        "pairs": None if comparison.pairs is None else measured,
+        "pairs_not_measured": [pair for pair, of_pair in pairs.items() if not of_pair],
         "spread": {"train": comparison.spread(comparison.train), "test": comparison.spread(comparison.test)},
     }
 
@@ -63,7 +66,7 @@ def as_text(comparison: Comparison) -> str:
 
     tables = [[["", *COLUMNS], _row("shift (95% interval)", shift), _row("noise floor", shift.noise_floor)]]
     if comparison.pairs and len(comparison.pairs) > 1:
-        rows = [_row(f"{shown(a)} against {shown(b)}", own) for (a, b), own in comparison.pairs.items()]
+        rows = [_row(f"{shown(a)} against {shown(b)}", of_pair) for (a, b), of_pair in comparison.pairs.items()]
         tables.append([["pair", *COLUMNS], *rows])
     rows = []
     for side, names in (("training", comparison.train), ("test", comparison.test)):

@@ -10,9 +10,13 @@ from torch.nn import functional as F
 from pcngd.shift.classifiers import Prediction
 from pcngd.shift.sample import FOLDS, Sample
 
-WIDTHS, BATCH_SIZE = (64, 32), 128
-LEARNING_RATE, BETAS = 0.08, (0.9, 0.99)
-STEPS_PER_ROUND, MAX_ROUNDS, PATIENCE = 25, 24, 3
+WIDTHS = (64, 32)
+BATCH_SIZE = 128
+LEARNING_RATE = 0.08
+BETAS = (0.9, 0.99)
+STEPS_PER_ROUND = 25
+MAX_ROUNDS = 24
+PATIENCE = 3  # rounds without progress
 MIN_IMPROVEMENT = 7e-4  # in held-out loss, for a round to count as progress
 EMA_DECAY = 0.95  # of the weights' moving average, which makes the predictions
 
@@ -26,7 +30,7 @@ def perceptron(sample: Sample, columns: list[np.ndarray], random: np.random.Gene
     features = torch.from_numpy(np.ascontiguousarray(sample.features[:, used]))
     sides, labels, weights = map(torch.from_numpy, (sample.sides, sample.labels, sample.weights / 2))
     # A fold's network sees that fold's columns alone, and at a total variance of 1.
-    scales = np.stack([np.isin(used, own) / np.sqrt(max(1, len(own))) for own in columns])
+    scales = np.stack([np.isin(used, of_fold) / np.sqrt(max(1, len(of_fold))) for of_fold in columns])
     masks = torch.from_numpy(scales).float()[:, None]
     held_out = [np.flatnonzero(sample.folds == fold) for fold in range(FOLDS)]
     held_out_inputs = [features[rows] * mask for rows, mask in zip(held_out, masks, strict=True)]
@@ -59,7 +63,8 @@ def perceptron(sample: Sample, columns: list[np.ndarray], random: np.random.Gene
             if loss < best_losses[head] - MIN_IMPROVEMENT:
                 stale_rounds = 0
             if loss < best_losses[head]:
-                best_losses[head], best_outputs[head] = loss, outputs
+                best_losses[head] = loss
+                best_outputs[head] = outputs
         if stale_rounds == PATIENCE:
             break
 

@@ -9,7 +9,8 @@ from pcngd.data.wording import some_of
 from pcngd.errors import BadInput
 
 FOLDS = 5
-FEWEST_OF_A_CLASS, FEWEST_OF_A_SIDE = FOLDS, 20
+FEWEST_OF_A_CLASS = FOLDS
+FEWEST_OF_A_SIDE = 20
 MOST_EXAMPLES = 10_000  # of a side, by default: the sampling error is then near 0.005
 FAR = 4.0  # deviations, beyond which a column is compressed
 
@@ -143,7 +144,8 @@ def _scaled(features: np.ndarray) -> np.ndarray:
         block /= np.abs(block).max(1, keepdims=True).clip(min=np.finfo(float).tiny)  # its squares cannot overflow
         trimmed = len(features) // 200
         ordered = np.sort(block)
-        low, high = ordered[:, trimmed, None], ordered[:, -1 - trimmed, None]
+        low = ordered[:, trimmed, None]
+        high = ordered[:, -1 - trimmed, None]
         inner = np.where(high > low, block.clip(low, high), block)
         deviation = inner.std(1, keepdims=True)
         block = (block - inner.mean(1, keepdims=True)) / np.where(deviation > 0, deviation, 1)

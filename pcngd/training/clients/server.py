@@ -52,7 +52,8 @@ class Downlink:
         return missed.clip(max=self.whole_bytes)
 
     def delivered(self, clients: np.ndarray) -> None:
-        self.known[clients] = self.sent
+        if self.channel.codec:  # otherwise a private run's checkpoint would say, for no use, who was drawn
+            self.known[clients] = self.sent
 
     def publish(self, old: Tensor, new: Tensor, key: list[int]) -> Tensor:
         """The vector that all processes go on with. Only the server's `new` counts."""

@@ -136,7 +136,7 @@ class ClientTrainer(Trainer[Round]):
             if self.states:
                 self.states.receive(upload.clients, upload.state_messages)
         self._spread.add_up_over_processes(self.machine)
-        if not self.is_private:  # there, no client may end the run
+        if not self.is_private:  # there, an update that is not finite counts as 0
             self.note_finite(self._spread.squares.isfinite())
         if self.family.noise:
             self._add_noise(self._totals.vectors)
