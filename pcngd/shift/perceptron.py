@@ -1,4 +1,7 @@
-"""A small perceptron that predicts the side, and the class on either side. All folds train at once."""
+"""A small perceptron that predicts the side, and the class on either side. All folds train at once.
+
+scikit-learn's MLPClassifier is slower in its place, and blurs an edge more; docs/shift.md has the figures.
+"""
 
 from itertools import pairwise
 

@@ -87,7 +87,10 @@ def _conditionals(sample: Sample, predictions: list[Prediction], weights: np.nda
 
 
 def _fit(logits: np.ndarray, outcomes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """The coefficients, none negative, for `logits` of shape (predictions, outcomes, examples), and their mean loss."""
+    """The coefficients, none negative, for `logits` of shape (predictions, outcomes, examples), and their mean loss.
+
+    scikit-learn's LogisticRegression cannot bound its coefficients, and gives more false alarms in this place.
+    """
     logits = np.ascontiguousarray(logits)
     weights = weights / weights.sum()
     examples = np.arange(len(outcomes))
