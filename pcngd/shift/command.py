@@ -69,7 +69,12 @@ def _parser() -> Parser:
     add("--features", metavar="timm:NAME", help="compare images by this frozen network's features; default: by pixels")
     add("--device", metavar="X", help="the device that computes --features, such as cpu or cuda; default: auto")
     add("--seed", metavar="N", default=0, help="the seed of the estimate's random numbers (default: 0)")
-    add("--max-examples", metavar="N", default=MOST_EXAMPLES, help=f"use at most this many examples of each side (default: {MOST_EXAMPLES})")
+    add(
+        "--max-examples",
+        metavar="N",
+        default=MOST_EXAMPLES,
+        help=f"use at most this many examples of each side (default: {MOST_EXAMPLES})",
+    )
     add("--no-pairs", action="store_true", help="skip the pairs of domains, and so the spread within each side")
     add("--json", action="store_true", help="print the result as one JSON object")
     add("--save", metavar="FolderName", help="write the result and its picture to FolderName/shifts/, for the report")

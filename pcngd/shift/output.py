@@ -26,7 +26,9 @@ NOTE = (
 def record(comparison: Comparison, options: ShiftOptions, seed: int, most: int) -> dict[str, Any]:
     values = options.data.values()
     changed = {
-        name: values[name] for name, option in DATA_OPTIONS.items() if name not in LISTS and values[name] != option.default
+        name: values[name]
+        for name, option in DATA_OPTIONS.items()
+        if name not in LISTS and values[name] != option.default
     }
     shift = comparison.shift
     pairs = comparison.pairs or {}

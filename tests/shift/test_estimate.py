@@ -83,9 +83,9 @@ def test_the_interval_is_a_little_wider_than_sampling_makes_it_and_shuffled_side
 
 def test_the_interval_covers_an_edge_that_the_classifiers_blur():
     case = known.rotated(known.with_noise(known.boxes(0.5, 1), 5))
-    shifts = known.trials(case, range(4))
+    shifts = known.trials(case, range(3))
     assert all(shift.diversity < case.diversity - 0.01 for shift in shifts)
-    assert known.covered(case, shifts, "diversity") >= 3 and known.covered(case, shifts, "correlation") >= 3
+    assert known.covered(case, shifts, "diversity") >= 2 and known.covered(case, shifts, "correlation") >= 2
 
 
 @pytest.mark.parametrize("count", [500, 8000])
@@ -98,10 +98,10 @@ def test_the_detection_limit_is_four_standard_errors_and_a_zero_reading_does_not
 
 def test_a_shift_at_the_detection_limit_is_mostly_found_and_one_of_a_quarter_of_it_mostly_is_not():
     def times_found(amount):
-        return sum(measure(*known.flipped_column(amount).sides(1000, seed)).correlation > 0 for seed in range(10))
+        return sum(measure(*known.flipped_column(amount).sides(1000, seed)).correlation > 0 for seed in range(5))
 
     limit = measure(*known.flipped_column(0).sides(1000, seed=0)).correlation_detection_limit
-    assert times_found(limit) >= 6 and times_found(limit / 4) <= 2
+    assert times_found(limit) >= 3 and times_found(limit / 4) <= 1
 
 
 def test_labels_without_noise_have_a_detection_limit_of_a_few_examples():

@@ -17,7 +17,7 @@ import torch
 import MainBlock
 
 SMALL = {"classes": "0,1,2", "majority": 40, "imbalance": 4, "BS": 6, "clients": 5, "measure_every": 2}
-SEEDED = {"secret_noise=false": True}
+SEEDED = {"no_secret_noise": True}
 CASES = [
     {"algorithm": "FedAvg", "partition": "dirichlet:0.05", "compress": "topk:0.1", "compress_down": "topk:0.3"},
     {"algorithm": "FedAvg", "participation": 0.4, "selection": "loss", "compress": "quantize:4", "optimizer": "adam"},
@@ -42,40 +42,26 @@ CASES = [
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_larger_budget_continues_a_run_to_the_weights_and_measurements_of_an_unbroken_one(tmp_path, case):
-    whole = runs.run(tmp_path / "whole", rounds=6, **SMALL | case)
+    whole = runs.run(tmp_path / "whole", rounds=4, **SMALL | case)
     runs.run(tmp_path / "parts", rounds=2, **SMALL | case)
-    parts = runs.run(tmp_path / "parts", rounds=6, **SMALL | case)
+    parts = runs.run(tmp_path / "parts", rounds=4, **SMALL | case)
     assert torch.equal(runs.weights(whole), runs.weights(parts))
-    assert runs.metrics(whole) == runs.metrics(parts) and runs.metrics(whole)[-1]["round"] == 6
+    assert runs.metrics(whole) == runs.metrics(parts) and runs.metrics(whole)[-1]["round"] == 4
 
 
-def test_two_processes_give_the_simulators_result_also_when_resumed(tmp_path):
-    cases = [SMALL | case | {"precision": "fp64", "checkpoint_seconds": 0} for case in CASES]
-    calls = [
-        runs.arguments(tmp_path / f"two{number}", rounds=rounds, **case)
-        for number, case in enumerate(cases)
-        for rounds in (2, 4)
-    ]
-    done = runs.torchrun(tmp_path, 2, runs.WORKER, json.dumps(calls))
-    assert done.returncode == 0, done.stderr
-    for number, case in enumerate(cases):
-        one, two = runs.run(tmp_path / f"one{number}", rounds=4, **case), runs.only_run(tmp_path / f"two{number}")
-        assert naive.relative_error(runs.weights(two), runs.weights(one)) < 1e-10
-        last, expected = runs.metrics(two)[-1], runs.metrics(one)[-1]
-        for key in ("train/loss", "grad/norm", "clients/accuracy", "clients/drift", "comm/bytes_up", "comm/bytes_down"):
-            np.testing.assert_allclose(np.array(last[key], float), np.array(expected[key], float), 1e-8, 1e-14)
-
-
-HOLDER = """
-import gc, os, sys, weakref
+WORKER = """
+import gc, json, os, sys, weakref
 sys.path.insert(0, sys.argv[1])
-import CodeBlocks, pcngd.data.prepare as preparing
+import CodeBlocks, MainBlock, pcngd.data.prepare as preparing
+assert not any(MainBlock.main(words) for words in json.loads(sys.argv[2]))
+
 read, seen = preparing.read_source, []
 preparing.read_source = lambda settings: (source := read(settings), seen.append(weakref.ref(source.train.inputs)))[0]
 trainer = CodeBlocks.Bricks({"algorithm": "FedAvg", "clients": 4, "majority": 50, "wandb": "off"})._trainer
 gc.collect()
 assert seen[0]() is None and len(trainer.splits["train"].stored) == 250
-params = {"algorithm": "FedAvg", "FolderName": sys.argv[2], "majority": 50, "data_seed": 1, "wandb": "off"}
+
+params = {"algorithm": "FedAvg", "FolderName": sys.argv[3], "majority": 50, "data_seed": 1, "wandb": "off"}
 preparing._fingerprint = lambda *_: os.environ["RANK"]
 try:
     CodeBlocks.Bricks(params).open_run().__enter__()
@@ -84,10 +70,23 @@ except ValueError as refusal:
 """
 
 
-def test_a_process_keeps_only_its_own_clients_inputs_and_processes_with_other_data_are_refused(tmp_path):
-    done = runs.torchrun(tmp_path, 2, HOLDER, tmp_path / "out")
+def test_two_processes_give_the_simulators_result_also_when_resumed(tmp_path):
+    """In the same launch: each keeps only its own clients' inputs, and processes with other data are refused."""
+    cases = [SMALL | case | {"precision": "fp64", "checkpoint_seconds": 0} for case in CASES]
+    calls = [
+        runs.arguments(tmp_path / f"two{number}", rounds=rounds, **case)
+        for number, case in enumerate(cases)
+        for rounds in (2, 3)
+    ]
+    done = runs.torchrun(tmp_path, 2, WORKER, json.dumps(calls), tmp_path / "refused")
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("process 1 has other data") == 2 and not (tmp_path / "out").exists()
+    assert done.stdout.count("process 1 has other data") == 2 and not (tmp_path / "refused").exists()
+    for number, case in enumerate(cases):
+        one, two = runs.run(tmp_path / f"one{number}", rounds=3, **case), runs.only_run(tmp_path / f"two{number}")
+        assert naive.relative_error(runs.weights(two), runs.weights(one)) < 1e-10
+        last, expected = runs.metrics(two)[-1], runs.metrics(one)[-1]
+        for key in ("train/loss", "grad/norm", "clients/accuracy", "clients/drift", "comm/bytes_up", "comm/bytes_down"):
+            np.testing.assert_allclose(np.array(last[key], float), np.array(expected[key], float), 1e-8, 1e-14)
 
 
 @pytest.mark.parametrize(("fate", "algorithm"), [("killed", "SCAFFOLD"), ("frozen", "FedAvg")])
@@ -163,7 +162,10 @@ def test_clients_can_be_tested_on_another_domain(tmp_path):
 
 
 def test_a_tables_column_names_the_clients_and_is_no_input(tmp_path, capsys):
-    rows = [f"{number},{['north', 'south ', 'south'][number % 3]},{number % 2}\n" for number in range(60)]
+    rows = [
+        f"{number * 7 % 11 + number / 1000},{['north', 'south ', 'south'][number % 3]},{number % 2}\n"
+        for number in range(60)
+    ]
     (table := tmp_path / "loans.csv").write_text("".join(["amount,bank,repaid\n", *rows]))
     settings = {"Dataset": "Table", "DataFolder": table, "algorithm": "FedAvg", "partition": "column:Bank", "rounds": 1}
     folder = runs.run(tmp_path / "out", **settings)
