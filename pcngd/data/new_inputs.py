@@ -82,8 +82,8 @@ def _as_trained(image: Decoded | BadInput, config: dict[str, Any]) -> np.ndarray
     if isinstance(image, BadInput):
         raise image
     limits = config["preprocessing"].get("range")
-    if limits is None:
+    if limits is None:  # the run had no deep image, or is from a version that took 65535 for white
         return image.pixels * (white_of(config["Dataset"]) / 255)
     if image.deep is None:
         return image.pixels * TO_16_BITS
-    return np.broadcast_to(stretched(image.deep, limits), image.pixels.shape)
+    return stretched(image.deep, limits)

@@ -1,5 +1,7 @@
 """Which files are examples, and what their classes and splits are: folders, domains, clients and lists."""
 
+import struct
+import zlib
 from itertools import count
 
 import numpy as np
@@ -134,6 +136,20 @@ def test_deep_images_are_scaled_by_the_training_images_range(root, dataset, name
     config = {"input_shape": data.shape, "preprocessing": data.preprocessing, "Dataset": dataset}
     ((_, new),) = new_inputs(root, config, DataOptions())
     np.testing.assert_allclose(new[:, 1], expected, atol=0.5)
+
+
+def test_dim_16_bit_colour_keeps_its_low_bytes(root):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    values = np.random.default_rng(0).integers(600, size=(2, 4, 4, 3)).astype(">u2")
+    for label, image in zip("ab", values, strict=True):  # Pillow cannot write these
+        lines = zlib.compress(b"".join(b"\0" + line.tobytes() for line in image))
+        chunks = [b"IHDR" + struct.pack(">IIBBBBB", 4, 4, 16, 2, 0, 0, 0), b"IDAT" + lines, b"IEND"]
+        (root / label).mkdir(parents=True)
+        (root / label / "x.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks)))
+    expected = 65535.0 * (values.transpose(0, 3, 1, 2) - values.min()) / np.ptp(values)
+    np.testing.assert_allclose(run(root, SMALL, "ImageFolder").splits["train"].inputs[np.arange(2)], expected, atol=0.5)
 
 
 LISTS = {

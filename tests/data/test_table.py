@@ -92,8 +92,8 @@ REFUSED = {
     "no header": (text(header=None), r"line 1:.*--header-line 0"),
     "stray quotes": (text().replace("Rome", '"Rome', 2), r"line 4: a quotation mark"),
     "measurement as label": (
-        text([row[::-1] for row in ROWS], ["a", "b", "c", "d", "y"]),
-        r"'y' holds measurements.*--label a ",
+        text([row[::-1] for row in ROWS], ["a", "b", "c", "d", "e"]),
+        r"'e' holds measurements.*--label a ",
     ),
     "header alone": (text([]), "no rows"),
     "empty": ("\n", "is empty"),

@@ -9,7 +9,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
-from small_tables import read, text
+from small_tables import ADVICE, read, refusal, run, saved, text
 
 from pcngd.data.options import DataOptions
 from pcngd.data.table import read_new
@@ -126,5 +126,27 @@ def test_free_text_becomes_scikit_learns_tf_idf_of_the_training_rows(tmp_path, c
     expected = TfidfVectorizer(min_df=2).fit(frame.message[data.splits["train"].rows]).transform(frame.message)
     np.testing.assert_allclose(data.splits["test"].inputs[np.arange(60)], expected.toarray(), atol=1e-7)
     assert "PerClassTrainer" in capsys.readouterr().err
-    new, _ = read_new(tmp_path / "table.csv", data.preprocessing["table"], DataOptions())
+    frame.message.to_csv(tmp_path / "new.csv", index=False)
+    new, _ = read_new(tmp_path / "new.csv", data.preprocessing["table"], DataOptions())
     np.testing.assert_allclose(new[np.arange(60)], expected.toarray(), atol=1e-7)
+
+
+MESSAGES = [["spam" if n % 5 == 0 else "ham", f"see you at gate {n} soon"] for n in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (text(MESSAGES, None, "\t").replace("see you at gate 7 ", '"see you '), "--header-line 0"),
+        (
+            text([[*row, "more" * (n == 30), ""] for n, row in enumerate(MESSAGES)], ["v1", "v2", "", ""]),
+            "--header-line 1",
+        ),
+    ],
+    ids=["no header", "unnamed columns"],
+)
+def test_no_message_is_taken_for_the_header_and_the_advice_leads_to_all_rows(tmp_path, content, options):
+    place = saved(tmp_path, content)
+    assert options in refusal(place)
+    data = run(place, f"{options} {ADVICE.search(refusal(place, options))[0]}")
+    assert (data.names, rows_read(data)) == (["ham", "spam"], 60)

@@ -27,6 +27,7 @@ def table(columns):
         ("TARGET:flag a:real b:word", "TARGET"),
         ("a:real Class:word spare:empty", "Class"),
         ("Y:flag a:real b:real", "Y"),
+        ("y:count a:real b:flag", "y"),
         ("x:real y:real kind:word", "kind"),
         ("class:word a:real label:flag", "label"),
         ("y:flag label:word a:real", "label"),

@@ -20,7 +20,7 @@ from tqdm import tqdm
 from pcngd.data.images.decoding import decode_all
 from pcngd.errors import BadInput, say
 
-DECODING = f"2, Pillow {PIL.__version__}"  # raise the number when decoding.py gives other pixels
+DECODING = f"3, Pillow {PIL.__version__}"  # raise the number when decoding.py gives other pixels
 STAMP_BYTES = 16  # the last says whether the image is deep
 
 
@@ -42,7 +42,7 @@ class Cache:
         return cache_folder() / f"{name}-{self.side}.{'deep' if self.deep else 'pixels'}"
 
     def read(self, paths: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
-        """The images, mapped from disk as (n, channels, side, side), and whether each is deep."""
+        """The images, mapped from disk as (n, 3, side, side), and whether each is deep."""
         stamps = list(map(self._stamp, paths))
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ class Cache:
         return hashlib.sha256(ascii(facts).encode()).digest()[: STAMP_BYTES - 1]
 
     def _open(self) -> tuple[np.ndarray, np.ndarray]:
-        shape = (1 if self.deep else 3, self.side, self.side)
+        shape = (3, self.side, self.side)
         dtype = np.dtype(np.float32 if self.deep else np.uint8)
         size = prod(shape) * dtype.itemsize
         count, rest = divmod(self.file.stat().st_size if self.file.exists() else 0, size + STAMP_BYTES)

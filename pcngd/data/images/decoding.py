@@ -1,10 +1,12 @@
 """From an image file to upright pixels of a given size."""
 
+import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -22,7 +24,7 @@ TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels, which is the limit"
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # 8 bits. In a deep image, 65535 (or 1.0 among floats) became white
-    deep: np.ndarray | None  # of a grey image with more than 8 bits: its own values, as floats in one channel
+    deep: np.ndarray | None  # of an image with more than 8 bits: its own values, as floats in three channels
 
 
 def is_image(path: Path) -> bool:
@@ -55,17 +57,38 @@ def _decode(path: Path, channels: int, height: int, width: int) -> Decoded:
         if stored.width * stored.height > MOST_PIXELS:
             raise ValueError(TOO_LARGE)
         stored.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes much faster at a fraction of its size
+        has_deep_colour = bool(re.search(r"'RGBA?;16[BLN]'", str(stored.tile)))
         image = ImageOps.exif_transpose(stored)
-    deep = None
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image).astype(np.float32)
+    values = None
+    if has_deep_colour:
+        values = (256 * np.asarray(image, np.float32) + _low_bytes(path))[..., :3]
+    elif image.mode.startswith(("I", "F")):
+        values = np.asarray(image).astype(np.float32)[..., None]
         if not np.isfinite(values).all():
             raise ValueError("some of its values are NaN or infinite")
-        # Bilinear, since a bicubic filter overshoots the range.
-        deep = np.asarray(Image.fromarray(values).resize((width, height), Image.Resampling.BILINEAR))[None]
         white = 1 if image.mode == "F" else 65535
-        image = Image.fromarray(np.rint(values * np.float32(255 / white)).clip(0, 255).astype(np.uint8))
+        image = Image.fromarray(np.rint(values[..., 0] * np.float32(255 / white)).clip(0, 255).astype(np.uint8))
+    deep = None
+    if values is not None:
+        # Bilinear, since a bicubic filter overshoots the range.
+        planes = (Image.fromarray(plane) for plane in values.transpose(2, 0, 1))
+        deep = np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes])
+        deep = np.broadcast_to(deep, (3, height, width))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L").resize((width, height), Image.Resampling.BICUBIC)
     return Decoded(np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1), deep)
+
+
+def _low_bytes(path: Path) -> np.ndarray:
+    """Pillow keeps only the high byte of a 16-bit colour. Told the opposite byte order, it gives the low one."""
+
+    def swapped(mode: str) -> str:
+        return mode[:-1] + {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}[mode[-1]]
+
+    with Image.open(path, formats=FORMATS) as stored:
+        tiles: list[Any] = stored.tile
+        for place, (*where, how) in enumerate(tiles):
+            how = swapped(how) if isinstance(how, str) else (swapped(how[0]), *how[1:])
+            tiles[place] = getattr(tiles[place], "_make", tuple)([*where, how])  # plain tuples before Pillow 11
+        return np.asarray(ImageOps.exif_transpose(stored))

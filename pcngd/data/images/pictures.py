@@ -29,7 +29,7 @@ class Pictures:
         side = options.image_size or DEFAULT_SIDE
         pixels, is_deep = Cache(owner, side).read(paths)
         is_deep &= not options.private  # the range would be a fact about the clients' data
-        deep = np.empty((0, 1, side, side), np.float32)
+        deep = np.empty((0, 3, side, side), np.float32)
         if is_deep.any():
             deep, _ = Cache(owner, side, deep=True).read([paths[row] for row in np.flatnonzero(is_deep)])
         return cls(pixels, is_deep, deep)

@@ -80,4 +80,6 @@ def _why_no_classes(cells: pd.Series) -> str | None:
         return "names splits"
     if kind == NUMBER and len(values) > FEW_CLASSES and not all(are_few_classes([value]) for value in values):
         return "holds measurements"
+    if cells.nunique() > max(2 * FEW_CLASSES, len(cells) / 2):
+        return "has too many values for classes"
     return None

@@ -90,6 +90,8 @@ def layout_like(sheets: Sequence[Sheet], wanted: Collection[str], form: Mapping[
         return first_layout(sheet, None)
     # The header is the first row with the most of the wanted names, whatever it looks like.
     folded = set(map(fold, wanted))
+    # Any separator fits a single column. Then spaces would cut its sentences, so the training file's is taken.
+    sheets = sorted(sheets, key=lambda sheet: sheet.separator != (form["separator"] or ","))
     rows = ((sheet, index, row) for sheet in sheets for index, (_, row) in enumerate(sheet.head))
     sheet, index, _ = max(rows, key=lambda found: len(folded & set(map(fold, _distinct(found[2])))))
     return _below_header(sheet, index)
@@ -121,7 +123,7 @@ def _header_index(sheet: Sheet) -> int:
         return index - 1
     line, row = head[index]
     # A header that leaves a column unnamed lies above, and one of numbers is this row itself.
-    above = (at for at in reversed(range(index)) if 2 * len(_filled(head[at][1])) >= len(used))
+    above = (at for at in reversed(range(index)) if len(_filled(head[at][1])) > 1)
     likeliest = next((at for at in above if not _looks_like_data(head[at:])), index)
     unnamed = f", and no line above it names all its {len(used)} columns" if index else ""
     raise BadInput(
@@ -138,7 +140,8 @@ def _looks_like_data(records: list[Record]) -> bool:
     over_numbers = [name for name, cells in columns if kind_of(cells) == NUMBER]
     if over_numbers:
         return all(is_number(name) or name in GAPS for name in over_numbers)
-    return 2 * sum(name in map(fold, cells) for name, cells in columns) > len(columns)
+    repeats = [list(map(fold, cells)).count(name) for name, cells in columns if name]
+    return max(repeats, default=0) > 1 or 2 * sum(map(bool, repeats)) > len(columns)
 
 
 def _has_row_names(sheet: Sheet, index: int) -> bool:
@@ -154,7 +157,8 @@ def _below_header(sheet: Sheet, index: int) -> Layout:
         raise BadInput(f"{sheet.path} has a header, in line {line}, and no rows; export the table again.")
     check_columns(len(row), str(sheet.path))
     row = ["", *row] if _has_row_names(sheet, index) else row
-    row = row[: max(_filled(row) | {place for place in _used_columns(sheet) if place < len(row)}) + 1]
+    if not any(max(_filled(row)) < place < len(row) for place in _used_columns(sheet)):
+        row = row[: max(_filled(row)) + 1]  # trailing separators
     names = _distinct(row)
     if renamed := [name for name, cell in zip(names, row, strict=True) if tidy(cell) not in ("", name)]:
         notice(f"{sheet.path} repeats names of columns; the later ones are called {some_of(renamed)}.")

@@ -65,9 +65,13 @@ class Roles:
             raise BadInput(
                 f"{self.path} has the columns {some_of(found)}; name the label with {self.labelling(found)}."
             )
-        # A coordinate is called y too.
-        found = found or [name for name in names if fold(name) == "y" and are_few_classes(layout.first_cells(name))]
-        return found[-1] if found else None
+        if found:
+            return found[-1]
+        for name in (name for name in names if fold(name) == "y"):
+            may_be_coordinate = "x" in map(fold, names) and name != self.names[-1]
+            if not may_be_coordinate or are_few_classes(layout.first_cells(name)):
+                return name
+        return None
 
     def columns(self) -> list[Column]:
         return [*self.inputs, self.label, *self.owners, *self.splitters]
