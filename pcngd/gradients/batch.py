@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributed
 
 from pcngd.gradients import engine
-from pcngd.gradients.gradient import Gradient, Loss, checked_losses, cross_entropy, gradient_of
+from pcngd.gradients.gradient import Gradient, Loss, checked_losses, cross_entropy, gradient_of, weighted_loss
 from pcngd.gradients.groups import consecutive_groups
 from pcngd.gradients.joint import JointGradients, OneGradient, Piece, summed_over_processes
 from pcngd.gradients.matrix import GradientMatrix
@@ -95,7 +95,7 @@ class BatchGradients:
         """Returns w·Σ_l g_l, from ordinary backward passes. With w = 1 / `size`, it is plain SGD's direction.
 
         Args:
-            weight: the factor w. A tensor holds a factor for each example instead.
+            weight: the factor w. A tensor holds a factor for each example instead, as plain SGD's step gives them.
         """
         gradient = self._plain_gradient(self.plan.rows, weight)
         self._note_loss()
@@ -198,10 +198,12 @@ class BatchGradients:
                 losses = checked_losses(self.method.loss(self.model(inputs), targets), len(some_rows))
             self._loss_sums[some_rows] = losses.detach().sum()
             if isinstance(weight, Tensor):
-                weights = weight[some_rows.start : some_rows.stop]
+                # Nothing will normalise this sum, so it needs no repair of a well-fitted example's rounding.
+                loss = weighted_loss(losses, weight[some_rows.start : some_rows.stop].to(losses.dtype))
+                parts = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+                gradient = Gradient.from_autograd(self.parameters, parts)
             else:
-                weights = torch.full_like(losses, weight)
-            gradient = gradient_of(losses, self.parameters, weights)
+                gradient = gradient_of(losses, self.parameters, torch.full_like(losses, weight))
             if some_rows == rows:
                 return gradient
             total.add(gradient)

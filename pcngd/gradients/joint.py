@@ -140,7 +140,7 @@ class JointGradients:
         rows, columns = zero_matrix(height or self.count, self.parameters)
         for piece in self.pieces:
             members = range(len(piece.places))
-            self._add_to_rows(piece, members, columns, numbers[_index(piece.places, self.device)])
+            self._add_to_rows(piece, members, rows, columns, numbers[_index(piece.places, self.device)])
         return self._over_processes(rows)
 
     def rows_at_a_time(self) -> int:
@@ -182,7 +182,7 @@ class JointGradients:
                 in_block = [member for member, place in enumerate(piece.places) if place in row_of]
                 if in_block:
                     row_numbers = _on_device([row_of[piece.places[member]] for member in in_block], self.device)
-                    self._add_to_rows(piece, in_block, columns, row_numbers)
+                    self._add_to_rows(piece, in_block, rows, columns, row_numbers)
                 unsplit = [member for member, place in enumerate(piece.places) if place not in split_places]
                 if unsplit and number == max(blocks):
                     self._finish(piece, unsplit, local_sum)
@@ -195,8 +195,10 @@ class JointGradients:
         if running_sum.weigh:
             self._held.clear()  # a weighted sum uses up the engine's pass
 
-    def _add_to_rows(self, piece: Piece, members: Sequence[int], columns: dict[Tensor, Tensor], rows: Tensor) -> None:
-        """Adds the gradients of the piece's groups `members` to these `rows` of a matrix."""
+    def _add_to_rows(
+        self, piece: Piece, members: Sequence[int], matrix: Tensor, columns: dict[Tensor, Tensor], rows: Tensor
+    ) -> None:
+        """Adds the gradients of the piece's groups `members` to these `rows` of a matrix. `columns` are its views."""
         gradients = self._computed(piece)
         if isinstance(gradients, OneGradient) or 2 * len(members) <= len(piece.places):
             for member, row in zip(members, rows.split(1), strict=True):
@@ -206,11 +208,9 @@ class JointGradients:
         elif set(self.split).isdisjoint(piece.places):
             gradients.write_rows(columns, rows)
         else:
-            _, piece_columns = zero_matrix(len(piece.places), self.parameters)
+            piece_matrix, piece_columns = zero_matrix(len(piece.places), self.parameters)
             gradients.write_rows(piece_columns, torch.arange(len(piece.places), device=self.device))
-            chosen = _index(members, self.device)
-            for parameter, column in columns.items():
-                column.index_add_(0, rows, piece_columns[parameter][chosen])
+            matrix.index_add_(0, rows, piece_matrix[_index(members, self.device)])
 
     def _computed(self, piece: Piece) -> Pass | OneGradient:
         if piece in self._held:

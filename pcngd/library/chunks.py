@@ -28,6 +28,7 @@ class ChunkedBatch(MicroBatch):
         self.ids = torch.from_numpy(work.members.ids)
         self.order = self.ids.argsort(stable=True)
         self._square_lists_hold_examples = True
+        self._has_other_leaves = False
         self._taken_rows: tuple[int, ...] = ()
         # The losses and the output of forward passes, by their rows. The trial keeps one pass of each size.
         self._results: dict[tuple[int, ...], tuple[Tensor, Any]] = {}
@@ -77,9 +78,9 @@ class ChunkedBatch(MicroBatch):
         work = self.work
         _require(not independence.has_batch_norm_in_training(work.model))
         with independence.trial(work.model) as chance:
-            self.refuse_outside_tensors(self._first_pass())
-            mixed_chunks = independence.other_company(self.ids, self.chunk_size)
-            losses = independence.losses_in(mixed_chunks, self._trial_losses)
+            losses = self._losses_in_other_company()
+            if self._has_other_leaves:
+                self.refuse_outside_tensors(self._small_pass())
             self._least_precise = chance.least_precise
             _require(independence.sample_is_independent(self._trial_losses, work.parameters, self.ids, self.chunk_size))
             if chance.has_acted:
@@ -88,14 +89,16 @@ class ChunkedBatch(MicroBatch):
             else:
                 self._expected_losses = losses
 
-    def _first_pass(self) -> engine.Pass:
-        """On an example or two. Under the wrong reading of a square list, a model cannot give one loss for each."""
+    def _losses_in_other_company(self) -> Tensor:
+        """Under the wrong reading of a square list, a model cannot give one loss for each example."""
+        mixed_chunks = independence.other_company(self.ids, self.chunk_size)
         with suppress(IndexError, RuntimeError, TypeError, ValueError):  # any other cause comes up again below
-            return self._small_pass()
+            return independence.losses_in(mixed_chunks, self._trial_losses)
         self._square_lists_hold_examples = False
-        return self._small_pass()
+        return independence.losses_in(mixed_chunks, self._trial_losses)
 
     def _small_pass(self) -> engine.Pass:
+        """Only the engine can tell which of the plain tensors that require a gradient are older than the call."""
         work = self.work
         size = min(2, self.chunk_size)
         inputs, marked_targets = self._take(torch.arange(size))
@@ -108,6 +111,7 @@ class ChunkedBatch(MicroBatch):
         losses = checked_losses(self.losses_of(logits, marked_targets), len(rows))
         self._trial_results[len(rows)] = plain_parts((losses, logits))
         graph = Graph(losses, self.work.parameters)
+        self._has_other_leaves |= bool(graph.other_leaves)
         self.reached.update(graph.parameters.values())
         self.sparse.update(graph.sparse_parameters())
         return losses
