@@ -784,7 +784,8 @@ class Bricks:
 
         from pcngd.runner.record import RunRecord  # only now: the networks and rules need torch and numpy alone
 
-        self._record = RunRecord(settings, self._measurer, folder, self.config, self.model.measurements)
+        measurements: Any = self.model.measurements
+        self._record = RunRecord(settings, self._measurer, folder, self.config, measurements)
 
     def open_run(self) -> AbstractContextManager[None]:
         """Takes the run's folder, and restores its checkpoint if it has one."""

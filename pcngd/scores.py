@@ -88,7 +88,7 @@ def _ranking(scores: np.ndarray, is_positive: np.ndarray) -> tuple[float, float]
     false_alarms = len(negatives) - negatives_below
     average_precision = np.mean(hits / (hits + false_alarms))
     area = np.mean(negatives_below + negatives_not_above) / (2 * len(negatives))
-    return average_precision, area
+    return float(average_precision), float(area)
 
 
 BUILT_IN_SCORES = {

@@ -5,7 +5,7 @@ import os
 import signal
 
 from pcngd.cli.processes import STOP_SIGNALS
-from pcngd.runner.command_line import sections
+from pcngd.runner.help import options_by_topic
 
 # The server must outlive a signal, to tell how its children ended. Blocked, unlike ignored, a new child loses none.
 signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -14,4 +14,4 @@ signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 gc.disable()
 os.register_at_fork(before=gc.freeze, after_in_child=gc.enable)
 
-sections()  # imports the built-in algorithms
+options_by_topic()  # imports the built-in algorithms

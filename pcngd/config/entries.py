@@ -76,7 +76,7 @@ def _is_option(argument: inspect.Parameter) -> bool:
 
 
 def _checked(word: str, argument: inspect.Parameter, name: str) -> float:
-    check = next(filter(callable, getattr(argument.annotation, "__metadata__", ())), checks.finite)
+    check: Any = next(filter(callable, getattr(argument.annotation, "__metadata__", ())), checks.finite)
     value: float = check(word, name)
     if isinstance(argument.default, int) and float(value).is_integer():
         return int(value)

@@ -91,7 +91,7 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        return dict(_declared_by(cls))
+        return dict(_declared_by(cls))  # type: ignore[arg-type]
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.declared()}

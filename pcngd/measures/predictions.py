@@ -39,8 +39,10 @@ class Predictions:
     @cached_property
     def outcomes(self) -> Outcomes:
         ranked = self.log_probabilities
-        arrays = [self.targets.numpy(), self.predicted.numpy(), self.losses.numpy()]
-        return Outcomes(self.classes, *arrays, log_probabilities=None if ranked is None else ranked.numpy())
+        log_probabilities = None if ranked is None else ranked.numpy()
+        return Outcomes(
+            self.classes, self.targets.numpy(), self.predicted.numpy(), self.losses.numpy(), log_probabilities
+        )
 
 
 @torch.no_grad()

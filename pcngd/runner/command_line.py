@@ -92,8 +92,7 @@ def _parser(arguments: Sequence[str]) -> Parser:
     # Any other flag may be an option of a user's own algorithm, which only the tables can tell.
     for word in arguments:
         flag = re.match(r"--([^= ]+)(?==|$)", word)
-        name = flag and flag[1].replace("-", "_")
-        if flag and name and name not in known:
+        if flag and flag[1].replace("-", "_") not in known:
             parser.add_argument(flag[0], nargs="?", const=True)
-            known.add(name)
+            known.add(flag[1].replace("-", "_"))
     return parser

@@ -81,7 +81,7 @@ def make_loss(
 
 def _class_weights(entry: Entry | None, counts: Tensor) -> Tensor | None:
     """The mean example keeps weight 1."""
-    formula = entry and parts_of(entry).class_weights
+    formula = parts_of(entry).class_weights if entry else None
     if entry is None or formula is None:
         return None
     weights: Tensor = entry.bound(formula)(counts).to(counts)
