@@ -11,10 +11,10 @@
 : "${DataFolder:=Data}"       # where the data are, or get downloaded to
 
 # Each of these is a list, with spaces between its values. `./PythonRunManager.sh --list` gives the names.
-: "${Dataset:=Digits}"
+: "${Dataset:=}"              # Empty: a demonstration on Digits, for 100 epochs unless an option gives a budget
 : "${Architecture:=auto}"     # auto: MultiPerceptron for a Table, else CNN
 : "${Algorithm:=SGD PCNSGD}"
-: "${LR:=0.3 0.1}"            # learning rate; auto searches it for each method on validation data
+: "${LR:=0.05}"               # learning rate; auto searches it for each method on validation data
 : "${BS:=128}"                # batch size, over all classes
 : "${GF:=0}"                  # channels in each GroupNorm group; 0: no GroupNorm
 : "${DP:=0}"                  # dropout probability; 0: no dropout
@@ -47,12 +47,16 @@ esac
 [[ $1 =~ ^[0-9]{1,18}$ && $2 =~ ^[0-9]{1,18}$ ]] || refuse "i1 and i2 must be whole numbers from 0, not '$1' and '$2'; $usage"
 first=$((10#$1)) last=$((10#$2))
 [ "$first" -le "$last" ] || refuse "i1 ($first) is above i2 ($last); give the lower replica first."
-for list in Dataset Architecture Algorithm LR BS GF DP; do
+for list in Architecture Algorithm LR BS GF DP; do
     [[ ${!list} = *[![:space:]]* ]] || refuse "$list is blank; give at least one value."
 done
 [[ $Imbalance = *[![:space:]]* ]] || Imbalance=usual
 case $FolderName in -*) FolderName=./$FolderName ;; esac
 shift 2
+if [[ $Dataset != *[![:space:]]* ]]; then
+    Dataset=Digits
+    set -- --epochs 100 "$@"  # the usual 10 epochs of so few examples are only 40 steps
+fi
 
 combinations() {
   for ((i = first; i <= last; i++)); do

@@ -16,7 +16,7 @@ END
     printf '  %-13s %-15s %s\n' setting "value now" meaning \
         FolderName "$FolderName" "where the results go" \
         DataFolder "$DataFolder" "where the data are, or get downloaded to" \
-        Dataset "$Dataset" "a list of data sets, with spaces between them" \
+        Dataset "$Dataset" "a list of data sets, with spaces between them; empty is Digits for 100 epochs" \
         Architecture "$Architecture" "a list of networks; auto is a perceptron for a table, and else a CNN" \
         Algorithm "$Algorithm" "a list of update rules" \
         LR "$LR" "a list of learning rates; auto searches for each method's best" \
