@@ -1,6 +1,7 @@
 """What whole runs cost, as commands: their peak memory, their overhead, and a sweep side by side.
 
-python -m benchmarks.whole_runs DataFolder [memory] [whole-set] [overhead] [jobs] [busy]
+python -m benchmarks.whole_runs DataFolder [memory] [whole-set] [overhead] [start-up] [jobs] [busy]
+    [--against CHECKOUT]
 """
 
 import argparse
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import Row, our_step
-from benchmarks.measuring import hardware, run_command, seconds
+from benchmarks.measuring import ROOT, hardware, run_command, seconds
 from benchmarks.tables import markdown
 from pcngd.store.files import read_metrics
 
@@ -68,16 +69,45 @@ def overhead(scratch: Path, data: Path) -> Lines:
     yield what, f"{whole:.0f} ÷ {rows[-1]['seconds']:.0f} s", whole / rows[-1]["seconds"]
 
 
+def sweep_seconds(checkout: Path, results: Path, replicas: int, options: str, **variables: object) -> float:
+    environment = {name: str(value) for name, value in variables.items()}
+    environment |= {"FolderName": str(results), "Dataset": "Digits", "Seed": "0", "PYTHON": sys.executable}
+    command = [str(checkout / "PythonRunManager.sh"), "1", str(replicas), "--device", "cpu", *options.split()]
+    return run_command(command, environment)[0]
+
+
+def eight_runs(checkout: Path, results: Path, **variables: object) -> float:
+    """The default sweep of version 0.1.0."""
+    return sweep_seconds(checkout, results, 2, "--epochs 10 --wandb offline", LR="0.3 0.1", **variables)
+
+
+def start_up(scratch: Path, data: Path) -> Lines:
+    tiny = {"Architecture": "Linear", "Algorithm": "PCNSGD", "LR": 0.1}
+    for wandb in ("off", "offline"):
+        options = f"--steps 2 --wandb {wandb}"
+        one, many = (sweep_seconds(ROOT, scratch / f"{wandb}{count}", count, options, **tiny) for count in (1, 16))
+        what = f"a sweep of 16 tiny runs ÷ a sweep of one: Linear, Digits, 2 steps, W&B {wandb}"
+        yield what, f"{many:.1f} ÷ {one:.1f} s", many / one
+
+
+def against(checkout: Path, scratch: Path) -> Lines:
+    now = eight_runs(ROOT, scratch / "now")
+    then = eight_runs(checkout, scratch / "then")
+    yield (
+        "a sweep of 8 runs (CNN, Digits, 40 steps) ÷ the same in the other checkout",
+        f"{now:.1f} ÷ {then:.1f} s",
+        now / then,
+    )
+
+
 def jobs(scratch: Path, data: Path) -> Lines:
     def sweep(jobs: int, threads: int) -> float:
-        variables = {"FolderName": scratch / f"{jobs}-{threads}", "Jobs": jobs, "OMP_NUM_THREADS": threads, "Seed": 0}
-        environment = {name: str(value) for name, value in variables.items()} | {"PYTHON": sys.executable}
-        return run_command(["./PythonRunManager.sh", "1", "2", "--device", "cpu", "--wandb", "offline"], environment)[0]
+        return eight_runs(ROOT, scratch / f"{jobs}-{threads}", Jobs=jobs, OMP_NUM_THREADS=threads)
 
     cores = os.cpu_count() or 1
     alone, threads = min((sweep(1, threads), threads) for threads in {1, cores})
     together = sweep(2, max(1, cores // 2))
-    what = f"the default sweep of 8 runs, `Jobs=1` at its best thread count ({threads}) ÷ `Jobs=2`"
+    what = f"a sweep of 8 runs, `Jobs=1` at its best thread count ({threads}) ÷ `Jobs=2`"
     yield what, f"{alone:.0f} ÷ {together:.0f} s", alone / together
 
 
@@ -98,13 +128,17 @@ def busy(scratch: Path, data: Path) -> Lines:
 
 
 def main() -> None:
-    parts = {"memory": memory, "whole-set": whole_set, "overhead": overhead, "jobs": jobs, "busy": busy}
+    parts = {"memory": memory, "whole-set": whole_set, "overhead": overhead, "start-up": start_up}
+    parts |= {"jobs": jobs, "busy": busy}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("DataFolder", type=Path, help="where CIFAR-10 is, or gets downloaded to")
     parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--against", type=Path, help="also time a small sweep here and in this other checkout")
     given = parser.parse_args()
     with TemporaryDirectory() as scratch:
         lines = [line for name in given.parts for line in parts[name](Path(scratch), given.DataFolder.absolute())]
+        if given.against:
+            lines += against(given.against.absolute(), Path(scratch))
     print(hardware(CPU))
     print(markdown(["what", "measured", "ratio"], ([what, values, f"{ratio:.2f}"] for what, values, ratio in lines)))
 

@@ -102,7 +102,7 @@ class Facts(NamedTuple):
     has_published_data: bool
 
 
-class Planner:
+class RunPlanner:
     """Checks and names runs. That needs torch and the user's definitions, so it is done in the `helper`."""
 
     def __init__(self, scripts: Scripts, helper: Helper) -> None:

@@ -30,7 +30,7 @@ NO_SIGNAL = 0.03  # this near to chance, recall is luck, and the training loss s
 Trial = Callable[[float, float, Sequence[int]], Sequence[Sequence[Row] | None]]
 
 
-class Score(NamedTuple):
+class TrialScore(NamedTuple):
     gain: float  # of the best validation macro recall so far, over chance
     fit: float  # for ties: how well the training set is learned
 
@@ -139,22 +139,22 @@ class Ladder:
         complete = [rung for rung, ended in self.ended.items() if ended.issuperset(replicas)]
         return max(complete, key=lambda rung: self.score(rung, key, replicas))
 
-    def score(self, rung: int, key: str, replicas: Sequence[int], share: float = 1) -> Score:
+    def score(self, rung: int, key: str, replicas: Sequence[int], share: float = 1) -> TrialScore:
         """The mean over `replicas`. Of two rungs that diverge, the lower one is better."""
         scores = self.scores(rung, key, replicas, share)
         gain = fmean(score.gain for score in scores)
         if gain == -math.inf:
-            return Score(gain, -rung)
-        return Score(gain, fmean(score.fit for score in scores))
+            return TrialScore(gain, -rung)
+        return TrialScore(gain, fmean(score.fit for score in scores))
 
-    def scores(self, rung: int, key: str, replicas: Sequence[int], share: float = 1) -> list[Score]:
+    def scores(self, rung: int, key: str, replicas: Sequence[int], share: float = 1) -> list[TrialScore]:
         self.tried.add(rung)
         if share == 1:
             self.ended.setdefault(rung, set()).update(replicas)
         return [score_of(rows, key) for rows in self.trial(rate_at(self.start, rung), share, replicas)]
 
 
-def _keeps_up(score: Score, ahead: Score, share: float) -> bool:
+def _keeps_up(score: TrialScore, ahead: TrialScore, share: float) -> bool:
     return score.gain >= ahead.gain - max(NOISE, STAGES[share] * ahead.gain)
 
 
@@ -171,9 +171,9 @@ def rate_at(start: float, rung: int) -> float:
     return float(f"{start * 10.0**decades * factors[place]:.3g}")
 
 
-def score_of(rows: Sequence[Row] | None, key: str) -> Score:
+def score_of(rows: Sequence[Row] | None, key: str) -> TrialScore:
     if rows is None:
-        return Score(-math.inf, 0)
+        return TrialScore(-math.inf, 0)
     last = rows[-1]
     if last.get(key) is None:  # the logits were too many to adjust
         key = SELECTED_BY
@@ -181,5 +181,5 @@ def score_of(rows: Sequence[Row] | None, key: str) -> Score:
     fit = last["train/accuracy"] - min(last["train/loss"])
     # The first steps still have the luck of the initial weights, which is no sign of learning.
     if max(row[key] for row in rows if row["step"] >= last["step"] / 10) <= chance + NO_SIGNAL:
-        return Score(0, fit)
-    return Score(max(row[key] for row in rows[1:] or rows) - chance, fit)
+        return TrialScore(0, fit)
+    return TrialScore(max(row[key] for row in rows[1:] or rows) - chance, fit)

@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 
 from pcngd.cli import processes
 from pcngd.cli.jobs import Jobs, Stopped, share_cores
-from pcngd.cli.planning import Planner, Run, Scripts, libraries_for, runs_of, stored_seed
+from pcngd.cli.planning import Run, RunPlanner, Scripts, libraries_for, runs_of, stored_seed
 from pcngd.cli.tuning import LOCKS, TrialFailed, Tuning
 from pcngd.config import checks
 from pcngd.errors import BadInput, RunFailed, exit_status, notice, say
@@ -32,7 +32,7 @@ SCRIPTS = Scripts()
 class Sweep:
     """Works through its tasks. A task is one run at a given rate, or all replicas of a setting at LR=auto."""
 
-    def __init__(self, root: Path, runs: Sequence[Run], planner: Planner, jobs: Jobs) -> None:
+    def __init__(self, root: Path, runs: Sequence[Run], planner: RunPlanner, jobs: Jobs) -> None:
         self.plan = Plan(root)
         self.planner = planner
         self.jobs = jobs
@@ -118,7 +118,7 @@ class Sweep:
         return f", about {timedelta(seconds=round(seconds))} left"
 
 
-def resolved(plan: Plan, planner: Planner, run: Run) -> Run:
+def resolved(plan: Plan, planner: RunPlanner, run: Run) -> Run:
     """As the plan has it: a run at LR=auto stands at the winning rate, once there is one."""
     winner = plan.searches.get(planner.facts(run).search, {}).get("winner")
     if run.first_guess is None or winner is None:
@@ -126,7 +126,7 @@ def resolved(plan: Plan, planner: Planner, run: Run) -> Run:
     return run.at(winner)
 
 
-def state(plan: Plan, planner: Planner, run: Run) -> str:
+def state(plan: Plan, planner: RunPlanner, run: Run) -> str:
     return state_of(plan.root / planner.name(resolved(plan, planner, run)), planner.entry(run))
 
 
@@ -139,7 +139,7 @@ def sweep(
     first_seed = checks.integer(0, 10**18)(seed, "Seed") if seed else stored_seed(root / SEED_FILE)
     combinations = list(runs_of(listed, vary, [word for word in options if word != "--dry-run"], first_seed))
     with processes.Helper() as helper:
-        planner = Planner(scripts, helper)
+        planner = RunPlanner(scripts, helper)
         share_cores(count)
         processes.preload(_libraries(planner, combinations))
         runs, refused = planner.checked(combinations)
@@ -167,7 +167,7 @@ def sweep(
     return _sum_up(root, dict.fromkeys(refused, REFUSED) | work.statuses)
 
 
-def _libraries(planner: Planner, runs: Sequence[Run]) -> list[str]:
+def _libraries(planner: RunPlanner, runs: Sequence[Run]) -> list[str]:
     modules: set[str] = set()
     for run in runs:
         if run.replica == runs[0].replica:
@@ -176,7 +176,7 @@ def _libraries(planner: Planner, runs: Sequence[Run]) -> list[str]:
     return sorted(modules)
 
 
-def _list(plan: Plan, planner: Planner, runs: Sequence[Run]) -> None:
+def _list(plan: Plan, planner: RunPlanner, runs: Sequence[Run]) -> None:
     states = [state(plan, planner, run) for run in runs]
     for run, found in zip(runs, states, strict=True):
         say(f"{found.replace('_', ' '):12} {run.label()}")

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from pcngd.cli import search
 from pcngd.cli.jobs import Jobs
-from pcngd.cli.planning import Planner, Run, Scripts
+from pcngd.cli.planning import Run, RunPlanner, Scripts
 from pcngd.cli.processes import Helper
 from pcngd.errors import BadInput, RunFailed, notice, say
 from pcngd.store import files
@@ -37,7 +37,7 @@ class Tuning:
     """
 
     def __init__(
-        self, asked: Sequence[Run], plan: Plan, planner: Planner, jobs: Jobs, launch: Callable[..., int], prefix: str
+        self, asked: Sequence[Run], plan: Plan, planner: RunPlanner, jobs: Jobs, launch: Callable[..., int], prefix: str
     ) -> None:
         self.asked = {run.replica: run for run in asked}
         self.plan = plan

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from pcngd import cli
 from pcngd.cli.board import short_names
 from pcngd.cli.jobs import share_cores
 from pcngd.cli.planning import libraries_for
+from pcngd.runner.command_line import read_command_line
 from pcngd.store import files
 from pcngd.store.plan import Plan
 
@@ -172,6 +174,14 @@ def test_the_modules_that_are_imported_in_advance_exist():
     """The fork server would pass over one that has been renamed, and every run would be slow."""
     modules = libraries_for({"Dataset": "Table", "Architecture": "timm:x", "momentum": 0.9})
     assert all(importlib.util.find_spec(name) for name in modules)
+    subprocess.run([sys.executable, "-c", "import pcngd.cli.warm"], cwd=runs.ROOT, check=True)
+
+
+def test_only_the_demonstration_gets_a_longer_budget_and_an_option_overrides_it(sweep):
+    sweep("1", "1", Dataset="", stand_in=True)
+    sweep("1", "1", "--epochs", "3", Dataset="", stand_in=True)
+    sweep("1", "1", Dataset="Digits", stand_in=True)
+    assert [read_command_line(call[:-1], {}).get("epochs") for call in sweep.calls()] == [100, 3, None]
 
 
 def test_dropped_runs_leave_the_plan_and_keep_their_files_until_a_sweep_asks_again(sweep):
