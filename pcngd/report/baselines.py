@@ -19,12 +19,14 @@ from pcngd.report.problems import Problem
 from pcngd.report.results import CHOSEN
 from pcngd.report.statistics import estimate
 from pcngd.report.wording import percent, score
+from pcngd.store.migrations import FIRST_VERSION
 
 # Each begins with scikit-learn's default, which wins a tie and serves where there are no validation data.
 PENALTIES = (1, 0.1, 10, 0.01, 100, 0.001)
 LEAVES = (31, 8, 3)
 TREES = (100, 50, 20, 10, 200)
-MOST_NUMBERS = 2**27  # of training inputs; with more than two classes, each class has trees of its own
+MOST_NUMBERS = 2**27  # of training inputs; under boosting, times the classes that get trees of their own
+MOST_BOOSTED_INPUTS = 1000  # free text has thousands, on which trees take minutes
 SCORES = {
     "valid_macro_recall": "validation",
     "macro_recall": "macro recall",
@@ -77,15 +79,22 @@ def _same_data(config: Config) -> Data:
             data = prepare(options)
     except BadInput:
         data = None
-    if data is None or data.fingerprint != config["data_fingerprint"]:
-        raise BadInput(f"the table at {path} has changed since the runs; put the old one back.")
-    return data
+    if data is not None and data.fingerprint == config["data_fingerprint"]:
+        return data
+    if config["began_with"] == FIRST_VERSION:
+        raise BadInput(
+            f"version {FIRST_VERSION} made these runs, and it split or encoded {path} differently, or that table has "
+            "changed since; run them again in another FolderName."
+        )
+    raise BadInput(f"the table at {path} has changed since the runs; put the old one back.")
 
 
 def _fitted(data: Data, name: str) -> list[Row]:
     train, valid, test = (data.splits[split] for split in ("train", "valid", "test"))
-    if len(train.rows) * data.shape[0] * (len(data.names) - 1) > MOST_NUMBERS:
-        raise BadInput(f"its rows × inputs × (classes − 1) are more than {MOST_NUMBERS:,}, which would take too long.")
+    numbers = len(train.rows) * data.shape[0]
+    if numbers > MOST_NUMBERS:
+        raise BadInput(f"its rows × inputs are more than {MOST_NUMBERS:,}, which would take too long.")
+    can_boost = numbers * (len(data.names) - 1) <= MOST_NUMBERS and data.shape[0] <= MOST_BOOSTED_INPUTS
     say(f"Fitting scikit-learn's baselines for {name}; --no-baselines skips that.")
     inputs = train.inputs[train.rows]
     held_out = test.inputs[np.concatenate([valid.rows, test.rows])]
@@ -94,8 +103,11 @@ def _fitted(data: Data, name: str) -> list[Row]:
     def on_validation(candidate: Candidate) -> float:
         return float(_recalls(valid.labels, candidate[1][:count]).mean()) if count else np.nan
 
-    rows = []
+    rows: list[Row] = []
     for method, candidates in (("logistic regression", _linear), ("gradient boosting", _boosted)):
+        if candidates is _boosted and not can_boost:
+            rows.append({"method": method, "setting": "not fitted, since the table is too large for it"})
+            continue
         tried = candidates(inputs, train.labels, held_out)
         with warnings.catch_warnings(action="ignore"):  # a setting that does not converge is judged as it stands
             best = max(tried, key=on_validation) if count else next(tried)
@@ -108,10 +120,12 @@ def _fitted(data: Data, name: str) -> list[Row]:
 
 
 def _linear(inputs: np.ndarray, labels: np.ndarray, held_out: np.ndarray) -> Iterator[Candidate]:
+    from scipy.sparse import csr_array
     from sklearn.linear_model import LogisticRegression
 
+    examples = csr_array(inputs) if np.count_nonzero(inputs) < inputs.size / 10 else inputs  # words are sparse
     for penalty in PENALTIES:
-        model = LogisticRegression(C=penalty, class_weight="balanced", max_iter=1000).fit(inputs, labels)
+        model = LogisticRegression(C=penalty, class_weight="balanced", max_iter=1000).fit(examples, labels)
         yield f"C {penalty:g}", model.predict_proba(held_out.astype(float))
 
 

@@ -181,6 +181,7 @@ def test_with_a_blue_channel_a_shift_needs_the_very_same_lists(tmp_path):
 
 def test_many_splits_get_one_figure_each_and_a_report_without_them_leaves_nothing_stale(tmp_path, monkeypatch):
     monkeypatch.setattr("pcngd.report.command.MOST_PROBLEMS_IN_FULL", 1)
+    monkeypatch.setattr("pcngd.report.figures._encoded", lambda figure: {"png": b"png", "pdf": b"pdf"})
     for name in "ab":
         write_domain_run(tmp_path, accuracies={name: 0.5})
         write_shift(tmp_path, TRAIN, [name], 0.5, 0.1)

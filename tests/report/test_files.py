@@ -25,6 +25,12 @@ def table(folder, name):
         return list(csv.DictReader(file))
 
 
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """For tests of which files are written: encoding them is most of the time."""
+    monkeypatch.setattr("pcngd.report.figures._encoded", lambda figure: {"png": b"png", "pdf": b"pdf"})
+
+
 def changed(name, change):
     return lambda run: (run / name).write_bytes(change((run / name).read_bytes()))
 
@@ -173,7 +179,7 @@ def test_no_csv_cell_is_a_formula_and_class_names_survive(tmp_path):
         assert not [cell for row in table(tmp_path, path.name) for cell in row.values() if cell.startswith(("=", "@"))]
 
 
-def test_a_second_report_removes_its_stale_figures_and_keeps_other_files(tmp_path):
+def test_a_second_report_removes_its_stale_figures_and_keeps_other_files(tmp_path, blank_figures):
     write_run(tmp_path, imbalance=7)
     report(tmp_path, "--figures", "overview")
     (tmp_path / "report/figures/mine.png").write_text("keep")
@@ -185,7 +191,7 @@ def test_a_second_report_removes_its_stale_figures_and_keeps_other_files(tmp_pat
 
 
 @pytest.mark.parametrize("limit", ["MOST_PROBLEMS_IN_FULL", "MOST_METHODS_IN_FULL"])
-def test_beyond_a_limit_problems_get_their_overview_only(tmp_path, monkeypatch, capsys, limit):
+def test_beyond_a_limit_problems_get_their_overview_only(tmp_path, blank_figures, monkeypatch, capsys, limit):
     monkeypatch.setattr(f"pcngd.report.command.{limit}", 1)
     write_run(tmp_path, imbalance=7)
     write_run(tmp_path, imbalance=60)

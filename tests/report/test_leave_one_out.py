@@ -1,5 +1,6 @@
 """Selection by leaving out one training domain."""
 
+import os
 import subprocess
 
 import numpy as np
@@ -109,6 +110,12 @@ def test_the_script_makes_the_missing_runs(tmp_path, capsys):
     )
     report(tmp_path / "my runs", "--figures", "none", "--leave-one-out")
     advice = capsys.readouterr().err.partition("to make 2 missing auxiliary runs, run: ")[2].splitlines()[0]
-    subprocess.run(advice, shell=True, check=True, cwd=tmp_path, capture_output=True)
+    # The script's runs are made in this process, from the words that its shell passes on.
+    recorder = tmp_path / "python"
+    recorder.write_text('#!/bin/sh\nprintf "%s\\t" "$@"; echo\n')
+    recorder.chmod(0o755)
+    for line in subprocess.check_output(advice, shell=True, env=os.environ | {"PYTHON": recorder}, text=True).splitlines():
+        flag, module, *words = line.split("\t")[:-1]
+        assert (flag, module, MainBlock.main(words)) == ("-m", "MainBlock", 0)
     sweep = load(tmp_path / "my runs", leave_one_out=True)
     assert (len(sweep.problems[0].methods), sweep.auxiliary, sweep.missing_auxiliaries) == (1, 2, [])

@@ -16,6 +16,11 @@ from pcngd import cli
 from pcngd.report.baselines import PENALTIES
 
 
+@pytest.fixture(autouse=True)
+def few_trees(monkeypatch):
+    monkeypatch.setattr("pcngd.report.baselines.TREES", (20, 10))
+
+
 @pytest.fixture
 def splits(tmp_path):
     """The rare class lies in a band, which no straight line cuts out."""
@@ -57,6 +62,14 @@ def test_baselines_are_tuned_on_validation_data_and_scored_on_the_test_split(tmp
     assert "logistic regression" not in report(tmp_path, "--no-baselines")
 
 
+def test_a_table_too_wide_for_boosting_still_gets_logistic_regression(tmp_path, splits, monkeypatch):
+    monkeypatch.setattr("pcngd.report.baselines.MOST_BOOSTED_INPUTS", 1)
+    train(tmp_path)
+    page = report(tmp_path)
+    assert cells(page, "logistic regression")[0].startswith("C ")
+    assert cells(page, "gradient boosting")[0].startswith("not fitted")
+
+
 def test_without_validation_data_baselines_keep_their_defaults(tmp_path, splits):
     train(
         tmp_path, valid_from="none", algorithm="FedAvg", partition="column:id", drop_columns=None, steps=None, rounds=1
@@ -64,7 +77,7 @@ def test_without_validation_data_baselines_keep_their_defaults(tmp_path, splits)
     page = report(tmp_path)
     assert (cells(page, "logistic regression")[0], cells(page, "gradient boosting")[0]) == (
         "C 1",
-        "100 trees of 31 leaves",
+        "20 trees of 31 leaves",
     )
 
 

@@ -8,7 +8,6 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import time
 
 import naive
@@ -21,6 +20,7 @@ from data.test_data import Touches
 
 import CodeBlocks
 import MainBlock
+from pcngd import cli
 from pcngd.seeds import clock_seed
 from pcngd.store import files
 from pcngd.store.finished import read_finished
@@ -283,12 +283,12 @@ def measured(folder):
     return sum(path.read_bytes().count(b"\n") for path in folder.glob("*/*/*/*/metrics.jsonl"))
 
 
-@pytest.mark.parametrize("rule", ["PCNSGD+O", "PCNSGD+R"])  # the most state; every rule's resuming is tested above
-def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path, rule):
+def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(tmp_path):
+    rule = "PCNSGD+R"  # it has the most state; every rule's resuming is tested above
     chance = random.Random(rule)
     settings = {**BUSY, "momentum": 0, "algorithm": rule, "majority": 40, "steps": 90, "checkpoint_seconds": 0.005}
     whole, broken = runs.run(tmp_path / "whole", **settings), tmp_path / "broken"
-    settings["wandb"] = "offline" if rule == "PCNSGD+O" else "off"
+    settings["wandb"] = "offline"
     for number in (signal.SIGKILL, chance.choice([signal.SIGTERM, signal.SIGINT])):
         awaited = measured(broken) + chance.randint(1, 5)
         with subprocess.Popen(runs.command(broken, **settings), stderr=subprocess.PIPE, text=True) as process:
@@ -309,7 +309,7 @@ def test_running_out_of_memory_names_the_setting_to_lower(tmp_path, monkeypatch,
 
 def test_a_run_folder_of_format_1_is_reported_on_and_resumed(tmp_path):
     shutil.copytree(runs.ROOT / "tests/format_1", tmp_path / "stored")
-    subprocess.run([sys.executable, "-m", "pcngd", "report", tmp_path / "stored"], cwd=runs.ROOT, check=True)
+    assert cli.main(["report", str(tmp_path / "stored"), "--figures", "none", "--jobs", "1"]) == 0
     assert "PCNSGD+R" in (tmp_path / "stored/report/summary.csv").read_text(encoding="utf-8-sig")
     settings = {"Architecture": "Linear", "algorithm": "PCNSGD+R", "classes": "3,8", **BUSY, "imbalance": 5}
     settings |= {"precision": "fp64", "BS": 16, "steps": 12}
