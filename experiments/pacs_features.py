@@ -6,6 +6,7 @@ MLP:N on them is the head of --freeze --head-width N, without 130 MB of backbone
 import io
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def save(folder: str, path: str) -> None:
     y = np.concatenate([np.array(classes)[images.labels] for images in domains.values()])
     domain = np.concatenate([[name] * len(images.rows) for name, images in domains.items()])
     # A domain comes from the one split that has it, on whichever side a run lists it.
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for split, rows in (("train", domain != "sketch"), ("test", domain == "sketch")):
         arrays |= {f"x_{split}": x[rows], f"y_{split}": y[rows], f"domain_{split}": domain[rows]}
     content = io.BytesIO()

@@ -41,7 +41,7 @@ def _answer_to(problem: Problem) -> str:
             columns[title] = cells
     widths = [max(map(len, [title, *cells])) for title, cells in columns.items()]
     lines = [f"{problem.name}: test scores in percent, at each method's best setting and {problem.selection.step} step"]
-    for cells in (columns, *zip(*columns.values(), strict=True)):
-        lines.append("  " + "  ".join(map(str.ljust, cells, widths)).rstrip())
+    for row in (columns, *zip(*columns.values(), strict=True)):
+        lines.append("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
     lines += [f"  Caution: {caution}" for caution in cautions(problem)]
     return "\n".join(lines)

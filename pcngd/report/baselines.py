@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from pcngd.report.problems import Problem
 from pcngd.report.results import CHOSEN
 from pcngd.report.statistics import estimate
 from pcngd.report.wording import percent, score
+from pcngd.scores import BUILT_IN_SCORES, TITLES, Outcomes
 from pcngd.store.migrations import FIRST_VERSION
 
 # Each begins with scikit-learn's default, which wins a tie and serves where there are no validation data.
@@ -27,14 +27,8 @@ LEAVES = (31, 8, 3)
 TREES = (100, 50, 20, 10, 200)
 MOST_NUMBERS = 2**27  # of training inputs; under boosting, times the classes that get trees of their own
 MOST_BOOSTED_INPUTS = 1000  # free text has thousands, on which trees take minutes
-SCORES = {
-    "valid_macro_recall": "validation",
-    "macro_recall": "macro recall",
-    "worst_recall": "worst-class recall",
-    "accuracy": "accuracy",
-    "macro_average_precision": "macro AP",
-    "macro_roc_auc": "macro ROC AUC",
-}
+SCORES = {"valid_macro_recall": "validation", "macro_recall": "macro recall", "worst_recall": "worst-class recall"}
+SCORES |= TITLES
 
 Candidate = tuple[str, np.ndarray]  # a setting, and its probabilities for the validation and then the test examples
 
@@ -101,7 +95,7 @@ def _fitted(data: Data, name: str) -> list[Row]:
     count = len(valid.rows)
 
     def on_validation(candidate: Candidate) -> float:
-        return float(_recalls(valid.labels, candidate[1][:count]).mean()) if count else np.nan
+        return _scores(valid.labels, candidate[1][:count])["macro_recall"] if count else np.nan
 
     rows: list[Row] = []
     for method, candidates in (("logistic regression", _linear), ("gradient boosting", _boosted)):
@@ -143,19 +137,8 @@ def _boosted(inputs: np.ndarray, labels: np.ndarray, held_out: np.ndarray) -> It
         yield from ((f"{trees} trees of {leaves} leaves", stages[trees]) for trees in TREES)
 
 
-def _recalls(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """Of the classes that are present."""
-    is_right = probabilities.argmax(1) == labels
-    return np.array([is_right[labels == label].mean() for label in np.unique(labels)])
-
-
-def _scores(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, Any]:
-    from sklearn.metrics import average_precision_score, roc_auc_score
-
-    recalls = _recalls(labels, probabilities)
-    present = np.unique(labels)
-    scores = {"macro_recall": recalls.mean(), "worst_recall": recalls.min()}
-    for result, ranking in (("macro_average_precision", average_precision_score), ("macro_roc_auc", roc_auc_score)):
-        each = [ranking(labels == label, probabilities[:, label]) for label in present if len(present) > 1]
-        scores[result] = np.mean(each) if each else np.nan
-    return scores | {"accuracy": (probabilities.argmax(1) == labels).mean()}
+def _scores(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float]:
+    """As the networks are scored. Probabilities rank as their logarithms do, and no loss is reported."""
+    outcomes = Outcomes(probabilities.shape[1], labels, probabilities.argmax(1), np.zeros(len(labels)), probabilities)
+    scores = {name: BUILT_IN_SCORES[name].of(outcomes) for name in TITLES}
+    return scores | {"worst_recall": np.nanmin(BUILT_IN_SCORES["recall"].of(outcomes))}

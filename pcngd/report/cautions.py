@@ -11,7 +11,7 @@ from pcngd.report.labels import COMMON_TUNED, counted
 from pcngd.report.problems import Method, Pair, Problem, Setting
 from pcngd.report.results import CHOSEN, LEAVE_ONE_OUT, NO_VALIDATION, SELECTION_SCORE
 from pcngd.report.runs import STOPPED_EARLY, Run
-from pcngd.report.statistics import paired
+from pcngd.report.selection import lead
 
 # Batches of whole classes never give quite the same count, so budgets this close are equal.
 BUDGET_TOLERANCE = 1.05
@@ -128,14 +128,14 @@ def _reversal(problem: Problem) -> Iterator[str]:
     at_last = {method.label: 100 * method.best.estimate(result).mean for method in problem.methods}
     reversals = []
     for leader, rival in permutations(at_chosen, 2):
-        lead = at_chosen[leader] - at_chosen[rival]
+        gain = at_chosen[leader] - at_chosen[rival]
         lag = at_last[rival] - at_last[leader]
-        if round(lead, 1) > 0 and round(lag, 1) > 0:
+        if round(gain, 1) > 0 and round(lag, 1) > 0:
             sentence = (
-                f"The last step ranks the methods differently. In test {words}, {leader} is {lead:.1f} points ahead "
+                f"The last step ranks the methods differently. In test {words}, {leader} is {gain:.1f} points ahead "
                 f"of {rival} at the chosen step, and {lag:.1f} behind at the last."
             )
-            reversals.append((lead + lag, sentence))
+            reversals.append((gain + lag, sentence))
     if reversals:
         yield max(reversals)[1]
 
@@ -173,10 +173,7 @@ def _on_method(method: Method) -> Iterator[str]:
 
 
 def _seems_better(setting: Setting, best: Setting) -> bool:
-    scores = setting.by_seed(SELECTION_SCORE)
-    if setting.seeds & best.seeds:
-        return paired(scores, best.by_seed(SELECTION_SCORE)).mean > 0
-    return max(scores.values()) > best.estimate(SELECTION_SCORE).mean
+    return lead(pd.Series(setting.by_seed(SELECTION_SCORE)), pd.Series(best.by_seed(SELECTION_SCORE))) > 0
 
 
 def _at_an_edge(method: Method, best: Setting, subject: str) -> Iterator[str]:

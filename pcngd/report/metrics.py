@@ -10,7 +10,7 @@ from pcngd import scores
 from pcngd.report.statistics import Array, mean_of_known, peak
 from pcngd.store.dynamics import rarest
 from pcngd.store.files import METRICS
-from pcngd.store.measures import RECALL_LEVELS, SELECTED_BY, SPLITS, Row
+from pcngd.store.measures import MATRICES, RECALL_LEVELS, SELECTED_BY, SERIES, SPLITS, Row
 
 Config = dict[str, Any]
 # The lists of names in config.json.
@@ -63,6 +63,7 @@ CLIENT_DETAILS = {
     **dict.fromkeys(["clients/accuracy", "clients/test_accuracy"], Column((CLIENTS,), is_share=True)),
     "clients/recall": Column((CLIENTS, CLASSES), is_share=True),
 }
+UNUSED = (MATRICES | SERIES) - {*DETAILS, *CLIENT_DETAILS}
 OF_AN_ALGORITHM = ("rule/", "domains/")
 
 
@@ -86,7 +87,15 @@ class Metrics:
         return np.full(len(self.steps), np.nan)
 
 
+def trimmed(row: Row) -> Row:
+    """Without the matrices that the report does not use, which are most of a row with many classes."""
+    cosines = row.get("grad/cosine")
+    row[FIRST_COSINES] = cosines[0] if cosines and isinstance(cosines, list) else cosines
+    return {key: value for key, value in row.items() if key not in UNUSED}
+
+
 def metrics_of(rows: Sequence[Row], config: Config) -> Metrics:
+    """The rows are `trimmed`."""
     if not rows:
         raise Unusable(f"{METRICS} holds no measurement")
     columns = dict(CURVES)
@@ -96,9 +105,6 @@ def metrics_of(rows: Sequence[Row], config: Config) -> Metrics:
         large_columns |= CLIENT_DETAILS
     if TEST_DOMAINS in config:
         columns |= DOMAIN_CURVES
-    for row in rows:
-        cosines = row.get("grad/cosine")
-        row[FIRST_COSINES] = cosines[0] if cosines and isinstance(cosines, list) else cosines
     curves = {key: _array(rows, key, column, config) for key, column in columns.items()}
     for key in set(CLIENT_TOTALS) & set(curves):
         if not (curves[key] >= 0).all():

@@ -22,6 +22,7 @@ from pcngd.report.metrics import (
     Metrics,
     Unusable,
     metrics_of,
+    trimmed,
 )
 from pcngd.report.parallel import map_in_processes
 from pcngd.store import files
@@ -180,8 +181,8 @@ def _read_outcome(run: Run) -> None:
         run.diverged_at = status["step"]
     if run.state == TRIAL:
         if status["step"] and status["state"] != DIVERGED:
-            run.metrics = metrics_of(files.read_metrics(run.folder), run.config)
-    elif finished := read_finished(run.folder):
+            run.metrics = metrics_of(files.read_metrics(run.folder, trimmed), run.config)
+    elif finished := read_finished(run.folder, trimmed):
         _read_results(run, finished)
         if status["state"] != FINISHED:
             run.cautions.append(

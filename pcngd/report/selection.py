@@ -80,17 +80,17 @@ def _best_setting(candidates: pd.DataFrame, score: str) -> int:
     order = candidates.sort_values(["replicas", "LR"], ascending=[False, True], kind="stable")
     best, *challengers = order["setting"].unique()
     for challenger in challengers:
-        if _lead(by_seed[challenger], by_seed[best]) > 0:
+        if lead(by_seed[challenger], by_seed[best]) > 0:
             best = challenger
     return int(best)
 
 
-def _lead(first: pd.Series, second: pd.Series) -> float:
+def lead(first: pd.Series, second: pd.Series) -> float:
     """The mean difference on the seeds that both have, or between their means if they share none."""
-    lead = (first - second).mean()
-    if math.isnan(lead):
-        lead = first.mean() - second.mean()
-    return round(float(lead), 12)
+    difference = (first - second).mean()
+    if math.isnan(difference):
+        difference = first.mean() - second.mean()
+    return round(float(difference), 12)
 
 
 def rates_near_best(method: pd.DataFrame) -> tuple[float, float]:
@@ -105,7 +105,7 @@ def rates_near_best(method: pd.DataFrame) -> tuple[float, float]:
     if len(by_seed.columns) < 2 or by_seed[best["LR"]].isna().all():
         return math.nan, math.nan
     diverged = set(tried["LR"][tried["run"].map(lambda run: run.diverged_at is not None and not run.counts)])
-    lags = by_seed.apply(lambda scores: _lead(by_seed[best["LR"]], scores))
+    lags = by_seed.apply(lambda scores: lead(by_seed[best["LR"]], scores))
     is_far = (~(lags <= NEAR_BEST) | lags.index.isin(diverged)) & (lags.index != best["LR"])
     stretches = is_far.cumsum()[~is_far]
     rates = stretches.index[stretches == stretches[best["LR"]]]

@@ -1,5 +1,6 @@
 """The finished part of a run. It stands while the run is extended to a larger budget, until that has finished too."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,13 +34,13 @@ def finished_status(folder: Path) -> dict[str, Any] | None:
     raise files.Damaged(folder / files.STATUS, "its entry 'finished' lacks the step or the settings")
 
 
-def read_finished(folder: Path) -> Finished | None:
-    """None if the run has never finished."""
+def read_finished(folder: Path, trim: Callable[[Row], Row] = dict) -> Finished | None:
+    """None if the run has never finished. `trim` is as for `files.read_metrics`."""
     status = finished_status(folder)
     if status is None:
         return None
     config = files.read_config(folder) | status.get("config", {})
-    rows = files.read_metrics(folder)
+    rows = files.read_metrics(folder, trim)
     if "config" in status:
         rows = [row for row in rows if row["step"] <= status["step"]]
     if not rows:
