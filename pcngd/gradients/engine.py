@@ -14,8 +14,8 @@ from pcngd.gradients.backward_pass import BackwardPass, statistics_held
 from pcngd.gradients.gradient import Gradient, Loss, checked_losses, gradient_of
 from pcngd.gradients.graph import Graph
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.parts import Looped, Part, parts_of
-from pcngd.gradients.plain_passes import FewGroups, OneGroup, are_passes_cheaper
+from pcngd.gradients.parts import Looped, OneGroup, Part, parts_of
+from pcngd.gradients.perceptron import Perceptron, layers_of_perceptron
 from pcngd.gradients.precision import full_precision
 from pcngd.gradients.slowdown import Slowdown, slowdown_of, with_checkpointing_explained
 from pcngd.gradients.terms import Squares
@@ -66,8 +66,8 @@ def forward(
     with full_precision(losses):
         if groups.count == 1:
             result.parts = [OneGroup(parameters, losses)]
-        elif are_passes_cheaper(graph, watch, groups):
-            result.parts = [FewGroups(list(graph.parameters.values()), losses, groups)]
+        elif one_pass and (layers := layers_of_perceptron(graph, watch, groups)):
+            result.parts = [Perceptron(layers, losses, groups)]
         else:
             result.go_back(Trace(graph, watch, groups, hold_statistics=approximate), one_pass)
     return result

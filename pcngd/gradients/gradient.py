@@ -74,9 +74,10 @@ class Gradient(dict[Tensor, Tensor]):
     @classmethod
     def from_flat(cls, vector: Tensor, parameters: Sequence[Tensor]) -> "Gradient":
         """The last dimension of `vector` runs over the parameters' entries. Any others stay in front."""
-        parts = vector.split([parameter.numel() for parameter in parameters], dim=-1)
+        parts = vector.split_with_sizes([parameter.numel() for parameter in parameters], dim=-1)
+        in_front = vector.shape[:-1]
         pairs = zip(parameters, parts, strict=True)
-        return cls((parameter, part.view(vector.shape[:-1] + parameter.shape)) for parameter, part in pairs)
+        return cls((parameter, part.view(in_front + parameter.shape)) for parameter, part in pairs)
 
     @classmethod
     def from_autograd(cls, parameters: Sequence[Tensor], parts: Sequence[Tensor | None]) -> "Gradient":

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from pcngd.gradients.layers.elementwise import MAY_BROADCAST, WITHOUT_WEIGHTS
 from pcngd.gradients.layers.embedding import gives_sparse_gradient
-from pcngd.gradients.operation import Edge, Shapes, is_leaf
+from pcngd.gradients.layers.shapes import RESHAPES
+from pcngd.gradients.operation import Edge, Shapes, is_leaf, stem_of
 
 
 class Graph:
@@ -32,6 +34,20 @@ class Graph:
                     found.add(maker)
                     waiting.append(maker)
         return found
+
+    def keeps_order(self, node: Node) -> bool:
+        """Whether each entry of each input lies where the output's does, so that no rule is needed."""
+        stem = stem_of(type(node))
+        edges = self.edges[node]
+        if stem in RESHAPES or (stem in WITHOUT_WEIGHTS and len(edges) == 1):
+            return True
+        if stem not in MAY_BROADCAST:
+            return False
+        shape = self.shapes[node][0]
+        for maker, output in edges:
+            if maker is not None and self.shapes[maker][output] != shape:
+                return False
+        return 0 not in shape
 
     def sparse_parameters(self) -> set[Tensor]:
         """Those to which autograd would give a sparse gradient."""

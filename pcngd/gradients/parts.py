@@ -102,6 +102,29 @@ class Unreached(Part):
         return Gradient((parameter, upcast(torch.zeros_like(parameter))) for parameter in self.parameters)
 
 
+class OneGroup(Part):
+    """All parameters, where all examples are of one group."""
+
+    def __init__(self, parameters: Sequence[Tensor], losses: Tensor) -> None:
+        self.parameters = parameters
+        # The graph is kept, as on the other ways, for a cached weight that the next call uses again.
+        self.gradient = gradient_of(losses, parameters, torch.ones_like(losses), keep_graph=True)
+
+    def squares(self) -> list[Squares]:
+        return [Squares(self.gradient.norm().square()[None])] if self.gradient else []
+
+    def gram(self, without_ghosts: bool) -> Tensor | float:
+        return 0.0  # the norm gives its one entry
+
+    def stack(self, groups: range) -> Gradient:
+        return Gradient((parameter, part[None]) for parameter, part in self.gradient.items())
+
+    def weighted_sum(self, weights: Tensor) -> Gradient:
+        total = Gradient()
+        total.add(self.gradient, weights[0])
+        return total
+
+
 class ThroughAutograd(Part):
     """Parameters whose group gradients autograd computes, a few groups at a time."""
 

@@ -14,7 +14,7 @@ from torch.autograd.graph import Node
 
 from pcngd.gradients.graph import Graph
 from pcngd.gradients.groups import Groups
-from pcngd.gradients.layers import RULES, elementwise, shapes
+from pcngd.gradients.layers import RULES, shapes
 from pcngd.gradients.layers.normalisation import BATCH_NORMS
 from pcngd.gradients.operation import (
     NESTED,
@@ -116,7 +116,7 @@ class Trace:
             self.unconfirmed[node] = f"a hook on the output of {name_of(node)} mixes the examples or is not linear"
         stem = None if node in self.altered else stem_of(type(node))
         strides = self.strides[node]
-        if self._keeps_order(node, stem):
+        if node not in self.altered and (self.graph.keeps_order(node) or node in self.watch.in_order):
             for edge in self.graph.edges[node]:
                 if edge[0] is not None:
                     self._pass_on(node, edge, strides[0])
@@ -128,20 +128,6 @@ class Trace:
             op = Operation((node, output), self.graph.edges[node], stride, self.examples, self.graph.shapes, self.watch)
             # A layer's rule is for its main output. A gradient penalty can also reach the statistics beside it.
             self._apply_rule(op, stem if output == 0 or stem in shapes.RULES else None)
-
-    def _keeps_order(self, node: Node, stem: str | None) -> bool:
-        """Whether each entry of each input lies where the output's does, so that no rule is needed."""
-        edges = self.graph.edges[node]
-        if stem in shapes.RESHAPES or (stem in elementwise.WITHOUT_WEIGHTS and len(edges) == 1):
-            return True
-        if stem in elementwise.ARITHMETIC:
-            shapes_of = self.graph.shapes
-            shape = shapes_of[node][0]
-            for maker, output in edges:
-                if maker is not None and shapes_of[maker][output] != shape:
-                    return False
-            return 0 not in shape
-        return node in self.watch.in_order and node not in self.altered
 
     def _apply_rule(self, op: Operation, stem: str | None) -> None:
         rule = RULES.get(stem) if stem and op.axis else None

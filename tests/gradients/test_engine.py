@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pcngd
-from pcngd.gradients import backward_pass, costs, engine, parts, plain_passes
+from pcngd.gradients import backward_pass, costs, engine, parts, perceptron
 from pcngd.gradients.gradient import cross_entropy
 from pcngd.gradients.groups import groups_on_host
 from pcngd.gradients.layers import convolution
@@ -35,8 +35,8 @@ ARRANGEMENTS = {"host": on_host, "unseen": lambda ids: replace(on_host(ids), can
 
 
 @pytest.fixture(autouse=True)
-def _small_perceptrons_take_one_pass_too(monkeypatch):
-    monkeypatch.setattr(plain_passes, "ENGINE_OVERHEAD", 0)
+def _small_perceptrons_are_traced_too(monkeypatch):
+    monkeypatch.setattr(perceptron, "TRACING_COST", 0)
 
 
 def one_pass(model, inputs, targets, arrangement, loss=cross_entropy, groups=None):
@@ -354,22 +354,6 @@ def test_one_group_takes_one_plain_pass():
     torch.testing.assert_close(done.gram(), expected.square().sum().view(1, 1))
     assert naive.relative_error(direction_of(done, model), expected / expected.norm()) < 1e-11
     assert len(passes) == 1
-
-
-@pytest.mark.parametrize(
-    ("classes", "width", "is_plain"), [(2, 16, True), (3, 16, True), (20, 16, False), (3, 900, False)]
-)
-def test_a_small_perceptron_with_few_classes_takes_a_pass_for_each(classes, width, is_plain, monkeypatch):
-    monkeypatch.undo()
-    layers = [nn.Linear(5, width), nn.Tanh(), nn.Linear(width, width, bias=False), nn.ReLU(), nn.Linear(width, classes)]
-    model, inputs = in_fp64(nn.Sequential(*layers), torch.randn(40, 5))
-    targets = (torch.arange(40) + 1).clamp(max=30) % classes
-    exact = torch.stack(list(naive.group_gradients(model, inputs, targets).values()))
-    done = one_pass(model, inputs, targets, "host")
-    assert isinstance(done.parts[0], plain_passes.FewGroups) == is_plain and not done.slowdown
-    assert naive.relative_error(done.gram(), exact @ exact.T) < 1e-11
-    assert naive.relative_error(done.gradient(1).flat(naive.trainable(model)), exact[1]) < 1e-11
-    assert naive.relative_error(direction_of(done, model), naive.normalised_sum(exact)) < 1e-11
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

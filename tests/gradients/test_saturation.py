@@ -6,12 +6,12 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from pcngd.gradients import engine, plain_passes
+from pcngd.gradients import engine, perceptron
 from pcngd.gradients.gradient import cross_entropy, gradient_of
 from pcngd.gradients.groups import consecutive_groups
 
 LABELS = torch.tensor([0, 0, 1, 1, 2, 2])
-ROUTES = ("one pass", "few groups", "loop", "plain")
+ROUTES = ("one pass", "perceptron", "loop", "plain")
 GROUPS = consecutive_groups((2, 2, 2), torch.device("cpu"))
 
 
@@ -51,7 +51,7 @@ def by_route(route, model, inputs, targets, loss):
         gradients = [gradient_of(loss(model(inputs), targets), parameters, group == LABELS) for group in range(3)]
     else:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(plain_passes, "ENGINE_OVERHEAD", 1e9 if route == "few groups" else 0)
+            patch.setattr(perceptron, "TRACING_COST", 1e9 if route == "perceptron" else 0)
             done = engine.forward(model, inputs, targets, loss, GROUPS, parameters, one_pass=route != "loop")
         assert done.slowdown is None
         gradients = [done.gradient(group) for group in range(3)]

@@ -98,7 +98,7 @@ _NAMES = """
 # With one input, these keep its shape. `masked_fill` does not: its mask can broadcast the input.
 WITHOUT_WEIGHTS = set(_NAMES.split())
 # These need their rule only where an input is broadcast.
-ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Addcmul"}
+MAY_BROADCAST = {"Add", "Sub", "Mul", "Div", "Addcmul", "MaskedFill", *WITHOUT_WEIGHTS}
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(WITHOUT_WEIGHTS, elementwise()),

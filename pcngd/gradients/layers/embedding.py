@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 from pcngd.gradients.costs import costs_for
 from pcngd.gradients.groups import Groups
 from pcngd.gradients.layers import shapes
-from pcngd.gradients.operation import Axis, Flow, Operation, Rule, is_leaf, signed
+from pcngd.gradients.operation import Axis, Flow, Operation, Rule, is_leaf, signed, stem_of
 from pcngd.gradients.precision import squared_norms, upcast
 from pcngd.gradients.terms import Squares, Term
 
@@ -157,7 +157,7 @@ def index_select(op: Operation, index: int) -> Flow:
 
 
 def gives_sparse_gradient(node: Node) -> bool:
-    return bool(getattr(node, "_saved_sparse", False))
+    return stem_of(type(node)) in ("Embedding", "EmbeddingBag") and node._saved_sparse  # type: ignore[attr-defined]
 
 
 RULES: dict[str, Rule] = {
