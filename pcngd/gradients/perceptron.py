@@ -22,7 +22,7 @@ from pcngd.gradients.terms import Squares
 from pcngd.gradients.watch import Watch
 
 # The trace's fixed cost for each layer, in multiply-adds. The shortcut instead repeats each product for each group.
-TRACING_COST = 1.5e7
+TRACING_COST = 7e6
 
 
 class Layer(NamedTuple):
