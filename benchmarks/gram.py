@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
-from statistics import median
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from benchmarks.measuring import CutOff, hardware, seconds, time_limit
 from benchmarks.tables import markdown
 from pcngd.machine import keep_freed_memory
 
-ROUNDS = 5
+ROUNDS = 3
 CUT_OFF = 15  # seconds: a peer is stopped there, and shown as a bound
 MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 12}
 # Each model with its number of classes, and of examples in a class.
@@ -31,7 +30,7 @@ ROWS = {
     "CNN": (models.Model(lambda classes: CodeBlocks.CNN(CodeBlocks.NetSpec("CNN", (3, 32, 32), classes)), 32), 20, 20),
 }
 
-Step = Callable[[], Tensor]  # fills `.grad`, and returns the Gram matrix
+Step = Callable[[], Tensor]  # computes a direction, and returns the Gram matrix
 
 
 def weights_from(gram: Tensor) -> Tensor:
@@ -47,8 +46,8 @@ def ours(model: nn.Module, inputs: Tensor, targets: Tensor) -> Step:
         return weights_from(groups.gram)
 
     def step() -> Tensor:
-        model.zero_grad()
         pcngd.backward(model, inputs, targets, weights=weighting)
+        model.zero_grad()
         return grams.pop()
 
     return step
@@ -133,19 +132,10 @@ def row_of(name: str, device: torch.device, has_peers: bool) -> list[str]:
     model = models.without_dropout(spec.build(classes)).to(device)
     inputs, targets = spec.batch(classes, per_class, device)
 
-    def plain() -> None:
-        model.zero_grad()
-        F.cross_entropy(model(inputs), targets).backward()
-
-    def norms_alone() -> None:
-        model.zero_grad()
-        pcngd.backward(model, inputs, targets)
-
+    steps = models.passes_of(model, inputs, targets, "exact")
     with_gram = ours(model, inputs, targets)
+    plain_seconds, *ratios = models.taking_turns([steps["plain"], steps["ours"], with_gram], device, ROUNDS)
     gram = with_gram()
-    rounds = [[seconds(step, device) for step in (plain, norms_alone, with_gram)] for _ in range(ROUNDS)]
-    plain_seconds = median(times[0] for times in rounds)
-    ratios = [median(times[way] / times[0] for times in rounds) for way in (1, 2)]
     cells = [name, f"{classes} × {per_class}", f"{1e3 * plain_seconds:.0f}", f"{ratios[0]:.2f}", f"**{ratios[1]:.2f}**"]
     for peer in PEERS.values() if has_peers else ():
         cells.append(peer_cell(peer(deepcopy(model), inputs, targets), gram, plain_seconds, device))

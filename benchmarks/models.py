@@ -1,15 +1,16 @@
 """Times `pcngd.backward` on other people's models, against a plain pass and the peers.
 
-python -m benchmarks.models [--models ViT,BERT] [--device cuda] [--no-peers]
+python -m benchmarks.models [time | memory | perceptron] [--models ViT,BERT] [--device cuda] [--no-peers]
 """
 
 import argparse
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from statistics import geometric_mean, median
+from statistics import median
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -24,9 +25,8 @@ from pcngd.machine import keep_freed_memory
 
 CLASSES, PER_CLASS, MANY_CLASSES = 20, 3, 200
 TOKENS, WIDTH, VOCABULARY = 32, 128, 1000
-ROUNDS = 15
+ROUNDS = 7
 PEERS: dict[str, Callable[[nn.Module], rivals.Direction]] = {
-    "loop": rivals.loop,
     "Opacus": rivals.opacus,
     "Opacus, ghost": rivals.opacus_ghost,
     "TorchJD": rivals.torchjd_gramian,
@@ -109,34 +109,44 @@ MODELS = {
     "ResNet-18, approximate": Model(partial(from_torchvision, "resnet18"), 32, "approximate"),
     "ResNet-18, exact": Model(partial(from_torchvision, "resnet18"), 32),
 }
-IN_THE_MEAN = list(MODELS)[:6]
+WITH_BATCH_NORM = ("ResNet-18, approximate", "ResNet-18, exact")
 
 
-def passes(spec: Model, classes: int, per_class: int, device: torch.device) -> dict[str, Callable[[], None]]:
+def passes(spec: Model, classes: int, per_class: int, device: torch.device) -> dict[str, Callable[[], object]]:
     torch.manual_seed(0)
-    model, (inputs, targets) = spec.build(classes).to(device), spec.batch(classes, per_class, device)
+    return passes_of(spec.build(classes).to(device), *spec.batch(classes, per_class, device), spec.batch_norm)
 
+
+def passes_of(model: nn.Module, inputs: Tensor, targets: Tensor, batch_norm: str) -> dict[str, Callable[[], object]]:
     def plain() -> None:
         F.cross_entropy(model(inputs), targets).backward()
         model.zero_grad()
 
     def ours() -> None:
-        pcngd.backward(model, inputs, targets, batch_norm=spec.batch_norm)
+        pcngd.backward(model, inputs, targets, batch_norm=batch_norm)
         model.zero_grad()
 
-    return {"plain": plain, "ours": ours}
+    order = targets.argsort()  # the loop is given its batch sorted by class
+    loop = partial(rivals.loop(model), inputs[order], targets[order], targets.bincount().tolist())
+    return {"plain": plain, "ours": ours, "loop": loop}
 
 
-def time_ratio(spec: Model, device: torch.device) -> tuple[float, float]:
-    """The plain pass's seconds, and ours over it. The two take turns."""
-    steps = passes(spec, CLASSES, PER_CLASS, device)
-    rounds = [[seconds(step, device) for step in steps.values()] for _ in range(ROUNDS + 2)][2:]
-    return median(plain for plain, _ in rounds), median(ours / plain for plain, ours in rounds)
+def taking_turns(steps: Iterable[Callable[[], object]], device: torch.device, rounds: int = ROUNDS) -> list[float]:
+    """The first step's seconds, and each other's over the first's. Medians, after a round that is not counted."""
+    steps = list(steps)
+    times = [[seconds(step, device) for step in steps] for _ in range(rounds + 1)][1:]
+    ratios = [median(row[way] / row[0] for row in times) for way in range(1, len(steps))]
+    return [median(row[0] for row in times), *ratios]
+
+
+def time_ratio(spec: Model, device: torch.device) -> list[float]:
+    """The plain pass's seconds, and ours and the loop's over it."""
+    return taking_turns(passes(spec, CLASSES, PER_CLASS, device).values(), device)
 
 
 def memory_ratio(spec: Model, classes: int, per_class: int, device: torch.device) -> float:
     peaks = []
-    for step in passes(spec, classes, per_class, device).values():
+    for step in list(passes(spec, classes, per_class, device).values())[:2]:
         step()
         with PeakMemory(device) as memory:
             step()
@@ -144,20 +154,20 @@ def memory_ratio(spec: Model, classes: int, per_class: int, device: torch.device
     return peaks[1] / peaks[0]
 
 
-def peer_cell(name: str, spec: Model, device: torch.device) -> str:
-    """Its time over a plain pass's. It is checked without dropout first, and gets its batch sorted by class."""
+def peer_cell(name: str, spec: Model, plain_seconds: float, device: torch.device) -> str:
+    """Its time over a plain pass's, from one step. That follows a step without dropout, which checks its direction."""
     torch.manual_seed(0)
-    model, (inputs, targets) = spec.build(CLASSES).to(device), spec.batch(CLASSES, PER_CLASS, device)
-    inputs, targets, sizes = inputs[targets.argsort()], targets.sort().values, [PER_CLASS] * CLASSES
+    model = spec.build(CLASSES).to(device)
+    inputs, targets = spec.batch(CLASSES, PER_CLASS, device)
+    batch = (inputs[targets.argsort()], targets.sort().values, [PER_CLASS] * CLASSES)
     quiet = without_dropout(deepcopy(model))
-    pcngd.backward(quiet, inputs, targets)
-    exact = torch.cat([parameter.grad.flatten() for parameter in quiet.parameters() if parameter.grad is not None])
     try:
-        found = PEERS[name](without_dropout(deepcopy(model)))(inputs, targets, sizes)
-        steps = [partial(way(deepcopy(model)), inputs, targets, sizes) for way in (rivals.plain_sgd, PEERS[name])]
-        ratio = median(seconds(steps[1], device) / seconds(steps[0], device) for _ in range(5))
+        found = PEERS[name](deepcopy(quiet))(*batch)
+        ratio = seconds(partial(PEERS[name](model), *batch), device) / plain_seconds
     except Exception:  # each peer refuses the layers that it lacks in a way of its own
         return "fails"
+    pcngd.backward(quiet, *batch[:2])
+    exact = torch.cat([parameter.grad.flatten() for parameter in quiet.parameters() if parameter.grad is not None])
     direction = torch.cat([part.flatten() for part in found])
     is_right = direction.shape == exact.shape and (direction - exact).norm() < 0.01 * exact.norm()
     return f"{ratio:.1f}" if is_right or name == "Opacus, ghost" else f"{ratio:.1f}, wrong"
@@ -172,8 +182,49 @@ def without_dropout(model: nn.Module) -> nn.Module:
     return model
 
 
+def time_table(chosen: dict[str, Model], has_peers: bool, device: torch.device) -> str:
+    keep_freed_memory()
+    rows = []
+    for name, spec in chosen.items():
+        if name in WITH_BATCH_NORM:  # a loop over the classes' own examples would normalise them apart
+            steps = passes(spec, CLASSES, PER_CLASS, device)
+            plain, ours = taking_turns([steps["plain"], steps["ours"]], device, rounds=2)
+            others = [""] * (1 + len(PEERS))
+        else:
+            plain, ours, loop = time_ratio(spec, device)
+            others = [f"{loop:.2f}", *(peer_cell(peer, spec, plain, device) if has_peers else "" for peer in PEERS)]
+        rows.append([name, f"{1e3 * plain:.0f}", f"**{ours:.2f}**", *others])
+    return markdown(["model", "plain, ms", "ours", "loop", *PEERS], rows)
+
+
+def memory_table(chosen: dict[str, Model], device: torch.device) -> str:
+    return_freed_memory()
+    batches = ((CLASSES, PER_CLASS), (MANY_CLASSES, 1), (MANY_CLASSES, PER_CLASS))
+    rows = [
+        [name, *(f"{memory_ratio(spec, *batch, device):.2f}" for batch in batches)]
+        for name, spec in chosen.items()
+        if name not in WITH_BATCH_NORM
+    ]
+    return markdown(["model", *(f"{classes} classes × {size}" for classes, size in batches)], rows)
+
+
+def perceptron_table(device: torch.device) -> str:
+    """A perceptron's steps are so short that each way takes many in a row, as it would in training."""
+    keep_freed_memory()
+    rows = []
+    for classes in (2, 10):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(40, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, classes))
+        targets = torch.randperm(128) % classes
+        steps = passes_of(model.to(device), torch.randn(128, 40).to(device), targets.to(device), "exact")
+        plain, ours, loop = taking_turns([partial(timeit, step, number=20) for step in steps.values()], device, 15)
+        rows.append([f"40, 128, 128, {classes}", f"{1e3 * plain / 20:.2f}", f"**{ours:.2f}**", f"{loop:.2f}"])
+    return markdown(["perceptron", "plain, ms", "ours", "loop"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", nargs="?", default="time", choices=["time", "memory", "perceptron"])
     parser.add_argument("--models", default="", help="the beginnings of their names, with commas; default: all")
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--threads", default=1, type=int)
@@ -182,23 +233,13 @@ def main() -> None:
     torch.set_num_threads(given.threads)
     warnings.simplefilter("ignore")
     chosen = {name: spec for name, spec in MODELS.items() if name.startswith(tuple(given.models.split(",")))}
-    return_freed_memory()
-    shapes = ((CLASSES, PER_CLASS), (MANY_CLASSES, 1), (MANY_CLASSES, PER_CLASS))
-    memory = {
-        name: [f"{memory_ratio(spec, *shape, given.device):.2f}" if name in IN_THE_MEAN else "" for shape in shapes]
-        for name, spec in chosen.items()
-    }
-    keep_freed_memory()
-    rows, ratios = [], {}
-    for name, spec in chosen.items():
-        plain, ratios[name] = time_ratio(spec, given.device)
-        has_peers = given.peers and spec.batch_norm == "exact"
-        peers = [peer_cell(peer, spec, given.device) if has_peers else "" for peer in PEERS]
-        rows.append([name, f"{1e3 * plain:.0f}", f"**{ratios[name]:.2f}**", *peers, *memory[name]])
-    header = ["model", "plain, ms", "ours", *PEERS, *(f"memory, {k} × {n}" for k, n in shapes)]
-    print(f"{hardware(given.device)}\n\n{markdown(header, rows)}")
-    if ratios.keys() >= set(IN_THE_MEAN):
-        print(f"\nGeometric mean of the first six: {geometric_mean(ratios[name] for name in IN_THE_MEAN):.2f}")
+    print(hardware(given.device), end="\n\n")
+    if given.table == "time":
+        print(time_table(chosen, given.peers, given.device))
+    elif given.table == "memory":
+        print(memory_table(chosen, given.device))
+    else:
+        print(perceptron_table(given.device))
 
 
 if __name__ == "__main__":

@@ -7,13 +7,12 @@ import argparse
 import json
 import warnings
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 from typing import Any
 
-import numpy as np
 import torch
 
 from benchmarks.contenders import AUTHORS, LOOP, OURS, PEERS, PLAIN, Row, Step, our_step, rival_step
@@ -29,8 +28,8 @@ GRID = [
     for classes in (2, 10, 100)
 ] + [Row("ResNet18", 1000, "oversampled", 1000)]
 MOST_ROUNDS = 40
-TIMED_ONCE = 5  # seconds: a rival whose step takes longer is timed on the step that checks it
-CUT_OFF = 10  # seconds: vmap, Opacus and TorchJD are stopped there, and shown as a bound
+TIMED_ONCE = 2  # seconds: a rival whose step takes longer is timed on the step that checks it
+CUT_OFF = 5  # seconds: vmap, Opacus and TorchJD are stopped there, and shown as a bound
 # Against the fp64 loop. In fp32, a few ReLUs and pools that are nearly tied fall the other way.
 TOLERANCE = {"fp32": 0.1, "bf16": 0.5}
 
@@ -71,14 +70,15 @@ def channels_last_is_faster(name: str, network: str, by_jacobian: bool, **option
     return spent[-1] < spent[0]
 
 
-def measure(row: Row, options: dict[str, Any], allowance: float) -> dict[str, Timing]:
+def measure(row: Row, options: dict[str, Any], allowance: float, has_rivals: bool) -> dict[str, Timing]:
     trainer = row.trainer(options)
     device, initial = trainer.machine.device, deepcopy(trainer.model)
     # torch has no channels-last kernels in fp64.
-    steps: dict[str, Step] = {AUTHORS: rival_step(AUTHORS, trainer, initial, False, False), OURS: our_step(trainer)}
-    for name in (PLAIN, LOOP, *PEERS):
+    steps: dict[str, Step] = {AUTHORS: rival_step(AUTHORS, trainer, initial, False, False)} if has_rivals else {}
+    for name in (LOOP, PLAIN, *PEERS) if has_rivals else (LOOP, PLAIN):
         layout = channels_last_is_faster(name, row.network, name == "TorchJD" and row.by_jacobian, **options)
         steps[name] = rival_step(name, trainer, initial, layout, row.by_jacobian)
+    steps[OURS] = our_step(trainer)
     timings = {name: Timing() for name in steps}
     directions: dict[str, list[torch.Tensor]] = {}
     spent: dict[str, float] = {}
@@ -97,67 +97,51 @@ def measure(row: Row, options: dict[str, Any], allowance: float) -> dict[str, Ti
             del steps[name]
             continue
         timings[name].mebibytes = memory.mebibytes
-        timings[name].error = checked(name, directions[name], directions[AUTHORS], options["precision"])
+        timings[name].error = checked(
+            name, directions[name], directions.get(AUTHORS) or directions[LOOP], options["precision"]
+        )
         if name not in (OURS, PLAIN) and spent[name] > TIMED_ONCE:
             timings[name].seconds.append(spent[name])
             del steps[name]
+
+    def is_near(name: str) -> bool:
+        return name == LOOP and spent[LOOP] < 1.5 * spent[OURS]
 
     for number in range(1, 1 + MOST_ROUNDS):
         ours_go_on = number <= 3 or sum(timings[OURS].seconds) + spent[OURS] < 2 * allowance
         for name, step in steps.items():
             within_allowance = number == 1 or sum(timings[name].seconds) + spent[name] < allowance
-            if ours_go_on if name in (OURS, PLAIN) else within_allowance:
+            if ours_go_on if name in (OURS, PLAIN) or is_near(name) else within_allowance:
                 timings[name].seconds.append(seconds(partial(step, number), device))
     return timings
 
 
 def table(results: dict[Row, dict[str, Timing]]) -> str:
     def cells(row: Row, timings: dict[str, Timing]) -> list[str]:
+        plain = timings[PLAIN]
         ours = timings[OURS]
-        rivals = (timings[name] for name in (LOOP, AUTHORS, *PEERS))
         return [
-            *(row.network, str(row.classes), row.batches[:4] + ".", str(row.size)),
-            *(_milliseconds(timings[name]) for name in (OURS, PLAIN)),
-            f"**{ours.typical / timings[PLAIN].typical:.2f}**",
-            *(
-                f"{'> ' * rival.cut_off}{rival.typical / ours.typical:.1f}×" if rival.seconds else "does not fit"
-                for rival in rivals
-            ),
-            " / ".join(f"{timings[name].mebibytes:.0f}" for name in (OURS, PLAIN, LOOP, AUTHORS, *PEERS)).replace(
-                "nan", "–"
-            ),
+            *(row.network, str(row.classes), row.batches, f"{1e3 * plain.typical:,.1f}"),
+            f"**{ours.typical / plain.typical:.2f}**",
+            *(_rival_cell(timings.get(name), plain) for name in (LOOP, AUTHORS, *PEERS)),
+            f"{ours.mebibytes:.0f} / {plain.mebibytes:.0f}",
         ]
 
-    header = ["network", "classes", "batches", "BS", "ours, ms", "plain SGD, ms", "ours ÷ plain", LOOP, AUTHORS, *PEERS]
-    return markdown([*header, "peak MiB, in the same order"], (cells(*entry) for entry in results.items()))
+    header = ["network", "classes", "batches", "plain, ms", "ours", LOOP, AUTHORS, *PEERS, "peak MiB, ours / plain"]
+    return markdown(header, (cells(*entry) for entry in results.items()))
 
 
-def _milliseconds(timing: Timing) -> str:
-    low, high = np.percentile(timing.seconds, [25, 75])
-    return f"{1e3 * timing.typical:,.{int(timing.typical < 0.1)}f} ± {(high - low) / 2 / timing.typical:.0%}"
+def _rival_cell(rival: Timing | None, plain: Timing) -> str:
+    if rival is None:
+        return ""
+    if not rival.seconds:
+        return "does not fit"
+    return f"{'> ' * rival.cut_off}{rival.typical / plain.typical:.2f}"
 
 
-def summary(results: dict[Row, dict[str, Timing]]) -> str:
-    def ratio(row: Row, *rivals: str) -> float:
-        return min(results[row][name].typical for name in rivals) / results[row][OURS].typical
-
-    # Rows run minutes apart, so each is taken against its own plain SGD step, which cancels the machine's drift.
-    with_two = {row: replace(row, classes=2) for row in results if row.classes == 100}
-    growth = {row: ratio(two, PLAIN) / ratio(row, PLAIN) for row, two in with_two.items() if two in results}
-    convolutional = [row for row in results if row.network != "MultiPerceptron"]
-    spans = {
-        "ours ÷ plain SGD, convolutional rows": [1 / ratio(row, PLAIN) for row in convolutional],
-        "the same, MultiPerceptron rows": [1 / ratio(row, PLAIN) for row in results if row not in convolutional],
-        "ours with 100 classes ÷ with 2, convolutional rows": [v for r, v in growth.items() if r in convolutional],
-        "the same, MultiPerceptron": [v for r, v in growth.items() if r not in convolutional],
-        "the authors' method (loop, fp64) ÷ ours": [ratio(row, AUTHORS) for row in results],
-        "the same loop in fp32 ÷ ours": [ratio(row, LOOP) for row in results],
-        "the best of vmap, Opacus and TorchJD ÷ ours": [ratio(row, *PEERS) for row in results],
-    }
-    rows = ([name, *(f"{pick(v):.2f}" for pick in (min, geometric_mean, max))] for name, v in spans.items() if v)
+def largest_error(results: dict[Row, dict[str, Timing]]) -> str:
     worst = max(timing.error or 0 for timings in results.values() for timing in timings.values())
-    note = f"Every direction is within {worst:.0e} (relative) of the fp64 loop's."
-    return f"{markdown(['ratio', 'lowest', 'geometric mean', 'highest'], rows)}\n\n{note}"
+    return f"Every direction is within {worst:.0e} (relative) of the loop's."
 
 
 def main() -> None:
@@ -169,6 +153,7 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, default=1.5, help="of rounds for each rival in a row; we get twice that"
     )
+    parser.add_argument("--rivals", default=True, action=argparse.BooleanOptionalAction, help="beside the fp32 loop")
     parser.add_argument("--output", type=Path, default=Path("Results/benchmarks/step.md"))
     parser.add_argument("--resume", action="store_true", help="keep the rows that --output already has")
     given = parser.parse_args()
@@ -181,14 +166,14 @@ def main() -> None:
         results[row] = {name: Timing(**timing) for name, timing in saved.items()}
     wanted = [row for row in GRID if row.network in given.networks.split(",") and row.classes in given.classes]
     for row in (row for row in wanted if row not in results):
-        results[row] = measure(row, options, given.seconds)
+        results[row] = measure(row, options, given.seconds, given.rivals)
         print(table(results).splitlines()[-1], flush=True)
         raw = [{**asdict(row), **{name: asdict(t) for name, t in timings.items()}} for row, timings in results.items()]
         given.output.with_suffix(".json").write_text(json.dumps(raw))
     results = {row: results[row] for row in GRID if row in results}
     setting = f"{hardware(torch.device(given.device))}, {given.precision}."
-    given.output.write_text(f"{setting}\n\n{summary(results)}\n\n{table(results)}\n", encoding="utf-8")
-    print(f"\n{summary(results)}\n\nWritten to {given.output}")
+    given.output.write_text(f"{setting}\n\n{largest_error(results)}\n\n{table(results)}\n", encoding="utf-8")
+    print(f"\n{largest_error(results)}\n\nWritten to {given.output}")
 
 
 if __name__ == "__main__":

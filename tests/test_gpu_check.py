@@ -3,23 +3,31 @@
 import subprocess
 import sys
 
+import pytest
 import runs
 
 from benchmarks import gpu
 
 BARE = """
-import runpy, sys
-for name in "PIL tqdm sklearn scipy torchvision wandb tensorboard matplotlib pandas timm".split():
+import sys
+for name in "PIL tqdm sklearn scipy torchvision wandb tensorboard matplotlib pandas transformers lightning".split():
     sys.modules[name] = None
-runpy.run_module("benchmarks.gpu", run_name="__main__")
+from benchmarks import gpu
+assert gpu.check("cpu", ["fp32"], ["CNN", "LSTM", "transformers", "lightning"])
 """
 
 
 def test_it_needs_torch_and_numpy_alone_and_covers_every_algorithm():
-    command = [sys.executable, "-c", BARE, "--device", "cpu", "--networks", "MultiPerceptron", "--minutes", "0"]
-    done = subprocess.run(command, cwd=runs.ROOT, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", BARE], cwd=runs.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"| {name}, CNN |" in done.stdout for name in ("PCNSGD+R", "SCAFFOLD", "CORAL"))
+    assert "LSTM, one example in a class" in done.stdout
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_it_checks_both_trainers(capsys):
+    assert gpu.check("cpu", ["bf16"], ["transformers", "lightning"])
+    assert capsys.readouterr().out.count("| the trainer of") == 2
 
 
 def test_a_wrong_result_fails_the_check(monkeypatch, capsys):

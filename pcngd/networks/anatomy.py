@@ -13,7 +13,13 @@ from pcngd.gradients.gradient import cross_entropy, trainable
 from pcngd.gradients.recurrent import without_cudnn_recurrence
 
 # Activations that a CPU's cache holds, in numbers, and that any GPU has room for.
-CPU_ACTIVATIONS, GPU_ACTIVATIONS = 2**25, 2**28
+CPU_ACTIVATIONS = 2**25
+GPU_ACTIVATIONS = 2**28
+# What the engine adds to a plain step on a CPU, and what one more pass adds, in multiply-adds of a forward pass.
+ENGINE_FIXED = 1e8
+ENGINE_SHARE = 0.15
+PASS_FIXED = 3e7
+PASS_PER_PARAMETER = 80
 
 
 @dataclass(frozen=True)
@@ -26,9 +32,13 @@ class Anatomy:
     has_convolutions: bool
     last_linear: nn.Linear | None
 
-    def fewest_groups_for_the_engine(self) -> int:
-        """A perceptron's step is so short that the engine's fixed cost is that of about three passes."""
-        return 1 if self.has_convolutions else 4
+    def fewest_groups_for_the_engine(self, rows: int, device: torch.device) -> int:
+        """With fewer groups in a batch of this size, a pass over each group's own examples is faster."""
+        if device.type != "cpu":
+            return 1 if self.has_convolutions else 4  # the engine launches the kernels of about three passes
+        engine_cost = ENGINE_FIXED + ENGINE_SHARE * rows * self.multiply_adds
+        pass_cost = PASS_FIXED + PASS_PER_PARAMETER * self.parameters
+        return 2 + int(engine_cost / pass_cost)
 
     def rows_at_once(self, device: torch.device) -> int:
         """The batch that runs fastest for its size. Each one reads all weights, so large networks want more."""

@@ -95,7 +95,7 @@ class Trainer(ABC, Generic[Drawn]):
             approximate=self.options.batch_norm == "approximate",
             rank=self.machine.rank,
             processes=self.machine.processes,
-            fewest_groups=self.anatomy.fewest_groups_for_the_engine(),
+            fewest_groups=self.anatomy.fewest_groups_for_the_engine(self.options.BS, self.machine.device),
             when_slow=self._warn_once,
         )
         self._has_warned = False
