@@ -16,7 +16,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChunkPlan:
     rows: range  # this process's share
     together: tuple[Chunk, ...]
     alone: tuple[Chunk, ...]  # groups that get ordinary backward passes, in chunks
@@ -33,7 +33,7 @@ def even_chunks(rows: range, max_rows: int) -> list[range]:
 
 
 @lru_cache(maxsize=256)
-def plan(sizes: Sequence[int], max_rows: int, may_join: bool, rank: int, processes: int) -> Plan:
+def plan(sizes: Sequence[int], max_rows: int, may_join: bool, rank: int, processes: int) -> ChunkPlan:
     """Each process takes an equal run of rows, so at most `processes` − 1 groups are shared."""
     total = sum(sizes)
     local_rows = share_of(total, rank, processes)
@@ -54,4 +54,4 @@ def plan(sizes: Sequence[int], max_rows: int, may_join: bool, rank: int, process
             together[-1] = Chunk(range(last.rows.start, rows.stop), range(last.groups.start, group + 1))
         else:
             together.append(Chunk(rows, range(group, group + 1)))
-    return Plan(local_rows, tuple(together), tuple(alone), tuple(shared))
+    return ChunkPlan(local_rows, tuple(together), tuple(alone), tuple(shared))
