@@ -80,7 +80,7 @@ __all__ += ["oversampled", "proportional", "proportional_with_every_class", "shu
 # the batch. A rule is a way to draw batches, and a function that gives the weights w_l. It sees, for each class in
 # the batch, `groups.sizes` (its examples), `groups.norms` (‖g_l‖, over all parameters) and `groups.gram` (g_l·g_m).
 #
-# Every step calls these functions, so an edit here changes the rule. The decorators only allow a cheaper route.
+# Every step calls these functions, so an edit here changes the rule. The decorators affect only the speed.
 # ----------------------------------------------------------------------------------------------
 
 
@@ -99,7 +99,8 @@ def unit_norm(groups: GroupStatistics) -> Tensor:
 def over_projection(groups: GroupStatistics, projections: Tensor, floor: float) -> Tensor:
     """d = Σ g_l / (p_l·‖g_l‖), where p_l is the cosine between g_l and class l's gradient on the whole set.
 
-    p_l keeps its sign, and its size counts as at least `floor`.
+    This is PCNSGD+R's default. p_l is taken again at every step. It keeps its sign, and its size counts as at least
+    `floor`, which is 0.01 unless --projection-floor says otherwise.
     """
     floored = projections.abs().clamp(min=floor).copysign(projections)
     return unit_norm(groups) / floored
@@ -774,6 +775,7 @@ class Bricks:
         stored = machine.broadcast(folder.stored_config)  # None for a new run
         settings = as_begun(settings, stored)
         with explain_lack_of_memory("keep fewer examples with --majority or --classes"):
+            # A ClassTrainer (pcngd/training/by_class.py), unless the algorithm is on clients or domains.
             self._trainer, origin = assemble(settings, new_net, machine, folder.path, stored)
         release_freed_memory()
         self._measurer = Measurer(self._trainer, settings.measuring, SCORES, MEASURES, stored)

@@ -49,14 +49,14 @@ def choose(name: object, known: Iterable[str], what: str) -> str:
 
 
 @contextmanager
-def blamed_on(definition: str) -> Iterator[None]:
-    """Around the first call of a user's function: a failure gets one message that names the function."""
+def blamed_on(definition: str, form: str) -> Iterator[None]:
+    """Around the first call of a user's function: a failure gets one message that names it, and its right `form`."""
     try:
         yield
     except Exception as error:
         if isinstance(error, BadInput) or is_out_of_memory(error):
             raise
-        raise BadInput(f"{definition} fails with {error!r}; mend it, and run this again.") from error
+        raise BadInput(f"{definition} fails with {error!r}. It must be a function {form}.") from error
 
 
 def is_first_process() -> bool:

@@ -53,7 +53,7 @@ class DataOptions(Options):
     )
 
     classes: str | None = of_data(
-        None, "keep only these classes, by name or number and in this order; a + merges two of them", checks.names
+        None, "keep only these classes, by name or number and in this order; 3+5 merges classes 3 and 5", checks.names
     )
     imbalance: float | None = of_data(
         None,

@@ -123,7 +123,11 @@ class BatchGradients:
             weights = weights_of_some(weighting, numbers, sizes)
             return self.total(weights.repeat_interleave(sizes, output_size=self.size))
         if needs is Needs.OWN_NORM:
-            direction, _ = self.sweep(lambda norms, some: weights_of_some(weighting, numbers[some], sizes[some], norms))
+
+            def weigh(norms: Tensor, places: slice | Tensor) -> Tensor:
+                return weights_of_some(weighting, numbers[places], sizes[places], norms)
+
+            direction, _ = self.sweep(weigh)
             return direction
         groups = self.at_once()
         rows = torch.arange(len(numbers), device=numbers.device)

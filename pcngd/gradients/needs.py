@@ -26,7 +26,11 @@ def needs_no_gradients(weighting: Function) -> Function:
 
 
 def weighs_each_class_alone(weighting: Function) -> Function:
-    """Declares that a weighting keeps no state, and that a class's weight does not depend on the other classes."""
+    """Declares that a weighting keeps no state, and that a class's weight does not depend on the other classes.
+
+    It may then be called for a few classes at a time, in any order, so that not all their gradients are held at once.
+    The declaration is tried out first. If an edit has made it untrue, the weighting gets all classes together.
+    """
     vars(weighting)["needs"] = Needs.OWN_NORM
     return weighting
 

@@ -20,7 +20,7 @@ from pcngd.measures.predictions import Predictions, feature_measures, predict
 from pcngd.measures.thresholds import precision_curve, shifted_scores
 from pcngd.measures.weights import WeightMeasures, length
 from pcngd.networks.anatomy import evaluating
-from pcngd.scores import Score
+from pcngd.scores import BUILT_IN_SCORES, Score
 from pcngd.store import dynamics
 from pcngd.store.measures import Row
 from pcngd.training.trainer import Trainer
@@ -43,11 +43,7 @@ class Measurer:
         stored: Mapping[str, Any] | None = None,
     ) -> None:
         """`stored` is the config of a run that goes on."""
-        if "macro_recall" not in scores or "loss" not in scores or "recall" not in scores:
-            raise BadInput("SCORES lacks loss, recall or macro_recall, by which runs are judged; put it back.")
-        for name in scores:
-            if name in ("tau", "precision_at_recall", "domain_accuracy") or name.startswith("minority_"):
-                raise BadInput(f"SCORES[{name!r}] has the name of a built-in measure; give it another.")
+        _check_names(scores)
         self.trainer = trainer
         self.scores = dict(scores)
         self.users_measures = dict(users_measures)
@@ -144,16 +140,18 @@ class Measurer:
             elif predictions.logits is None or not len(predictions.targets):
                 found[f"{split}/{name}"] = None
             else:
-                with self._users_code(f"SCORES[{name!r}]"):
-                    found[f"{split}/{name}"] = score(predictions.logits.clone(), predictions.targets.clone())
+                arguments = {"logits": predictions.logits.clone(), "targets": predictions.targets.clone()}
+                found[f"{split}/{name}"] = self._call_users(f"SCORES[{name!r}]", score, arguments)
+                if found[f"{split}/{name}"] is None:
+                    raise BadInput(f"SCORES[{name!r}] returns nothing; return a number, or NaN where it has none.")
         return found
 
-    @contextmanager
-    def _users_code(self, definition: str) -> Iterator[None]:
+    def _call_users(self, definition: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
         """A failure before any training gets one message, and a later one its traceback."""
-        blame = nullcontext() if self.trainer.step else blamed_on(definition)
+        form = f"from ({', '.join(arguments)}) to a number or a list"
+        blame = nullcontext() if self.trainer.step else blamed_on(definition, form)
         with blame, torch.no_grad(), same_draws_afterwards(self.trainer.machine.device):
-            yield
+            return function(*arguments.values())
 
     def _train_sample(self) -> Tensor | None:
         counts = np.array(self.trainer.data.counts)
@@ -171,8 +169,8 @@ class Measurer:
         for name, measure in self.users_measures.items():
             if name in row:
                 raise BadInput(f"MEASURES[{name!r}] has the name of a built-in measure; give it another.")
-            with evaluating(self.trainer.model), self._users_code(f"MEASURES[{name!r}]"):
-                value = measure(self.trainer.model)
+            with evaluating(self.trainer.model):
+                value = self._call_users(f"MEASURES[{name!r}]", measure, {"network": self.trainer.model})
             found[name] = _as_json(value, name)
         return found
 
@@ -199,6 +197,16 @@ class Measurer:
         examples = sum(map(len, trainer.splits.values())) + 3 * sum(self.gradients.sample_sizes)
         allowed = max(SHARE_OF_TRAINING * 3 * forward * trainer.examples_in_budget(), ALWAYS_AFFORDABLE)
         return int(np.clip(allowed / (forward * examples) - 2, FEWEST, MOST))
+
+
+def _check_names(scores: Mapping[str, Any]) -> None:
+    """Steps and settings are chosen by the built-in scores, and the report relies on their meaning."""
+    for name, score in BUILT_IN_SCORES.items():
+        if scores.get(name) is not score:
+            raise BadInput(f"SCORES[{name!r}] is a built-in measure; leave it there, and give yours another name.")
+    for name in scores:
+        if name in ("tau", "precision_at_recall", "domain_accuracy") or name.startswith("minority_"):
+            raise BadInput(f"SCORES[{name!r}] has the name of a built-in measure; give it another.")
 
 
 def log_spaced(count: int, budget: int) -> set[int]:

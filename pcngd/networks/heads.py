@@ -18,7 +18,7 @@ def head_of(model: nn.Module, classes: int, wanted_by: str) -> tuple[str, nn.Lin
 
 def give_loss_its_head(model: nn.Module, classes: int, make_head: Callable[[int, int], nn.Module], loss: str) -> None:
     name, linear = head_of(model, classes, f"--loss {loss}")
-    with blamed_on(f"the head of LOSSES[{loss!r}]"):
+    with blamed_on(f"the head of LOSSES[{loss!r}]", "from (features, classes) to an nn.Module"):
         head = make_head(linear.in_features, classes)
         model.set_submodule(name, head)
     vars(head)["belongs_to_loss"] = True

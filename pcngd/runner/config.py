@@ -19,7 +19,6 @@ from pcngd.runner.command_line import command_for
 from pcngd.runner.definitions import Definitions
 from pcngd.runner.naming import named_options
 from pcngd.runner.settings import Settings
-from pcngd.scores import BUILT_IN_SCORES
 from pcngd.store import files, migrations
 from pcngd.store.migrations import RELEASED
 from pcngd.store.names import short_digest
@@ -76,7 +75,7 @@ def config_of(
         "gradient_examples": measurer.gradients.sample_sizes,
         "layer_names": list(measurer.gradients.layers),
         "own_measures": list(definitions.measures),
-        "own_scores": [name for name in scores if name not in BUILT_IN_SCORES],
+        "own_scores": list(scores),
         "device": str(machine.device),
         "device_name": machine.name(),
         "processes": machine.processes,

@@ -187,10 +187,9 @@ class RunRecord:
     def _claim(self) -> Stored:
         self.folder.acquire()
         stored = self.folder.read(self.config)
-        old = self.folder.stored_config() or {}
-        check_unedited(
-            old.get("definitions", {}), self.config["definitions"], self.folder.path, self.options.accept_edits
-        )
+        old = self.folder.stored_config()
+        if old is not None:
+            check_unedited(old["definitions"], self.config["definitions"], self.folder.path, self.options.accept_edits)
         return stored
 
     def _announce(self, stored: Stored) -> None:

@@ -75,13 +75,13 @@ class Settings:
 def check_params(params: Mapping[str, Any], definitions: Definitions) -> Settings:
     """A key that is left out, or None, takes its default."""
     of_algorithms = _options_of_algorithms(definitions)
-    _refuse_unknown(params, known=[*SHARED, *of_algorithms])
     given = {name: value for name, value in params.items() if value is not None}
+    training = _training_options(given, definitions)
+    _refuse_unknown(params, [*SHARED, *of_algorithms], training)
 
     run = _filled(RunOptions(), given)
     data = _data_options(given, definitions, results=run.FolderName)
     network = _network_options(given, definitions, data)
-    training = _training_options(given, definitions)
     measuring = _filled(MeasuringOptions(), given)
     machine = _filled(MachineOptions(), given)
     family, prototypes = _family_and_prototypes(given, definitions, run.algorithm)
@@ -99,10 +99,14 @@ def check_params(params: Mapping[str, Any], definitions: Definitions) -> Setting
     return settings
 
 
-def _refuse_unknown(params: Iterable[str], known: list[str]) -> None:
+def _refuse_unknown(params: Iterable[str], known: list[str], training: TrainingOptions) -> None:
     for key in params:
         if key in known:
             continue
+        for name in ("loss", "optimizer", "schedule"):
+            entry = getattr(training, f"{name}_entry")
+            if key in entry.options:
+                raise BadInput(f"{key} is an option of {entry.name}; write --{name} {entry.name}:{key}=VALUE.")
         by_spelling = {spelling(name).lower(): spelling(name) for name in known}
         wanted = spelling(str(key) or "-")
         if wanted.lower() in by_spelling and wanted.replace("-", "") == by_spelling[wanted.lower()].replace("-", ""):

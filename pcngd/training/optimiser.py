@@ -21,10 +21,12 @@ class Optimiser:
     def __init__(self, parameters: list[Tensor], options: TrainingOptions) -> None:
         entry = options.optimizer_entry
         build = entry.bound(entry.definition, momentum=options.momentum, weight_decay=options.weight_decay)
-        with blamed_on(f"OPTIMIZERS[{entry.name!r}]"):
+        with blamed_on(f"OPTIMIZERS[{entry.name!r}]", "from (parameters, lr) to a torch optimiser"):
             inner = build(parameters, options.LR)
         if not isinstance(inner, torch.optim.Optimizer | None):
             raise BadInput(f"OPTIMIZERS[{entry.name!r}] gives a {type(inner).__name__}; return a torch optimiser.")
+        if isinstance(inner, torch.optim.LBFGS):
+            raise BadInput(f"OPTIMIZERS[{entry.name!r}] needs a closure, and a rule gives a direction; use another.")
         self.parameters = parameters
         self.inner = inner  # None: plain descent
         self._groups = inner.param_groups if inner else []

@@ -13,7 +13,7 @@ class Schedule:
         self.function = entry.bound(entry.definition, steps_per_epoch=steps_per_epoch)
         # Its folder does not name the horizon, so an open-ended schedule must not be able to use one.
         self.horizon = math.nan if is_open_ended(entry) else max(1, horizon)
-        with blamed_on(f"SCHEDULES[{self.name!r}]"):
+        with blamed_on(f"SCHEDULES[{self.name!r}]", "from (step, horizon) to a factor on LR"):
             self(0)
 
     def __call__(self, step: int) -> float:

@@ -248,14 +248,19 @@ class Trainer(ABC, Generic[Drawn]):
 
     def _checked_loss(self, job: Job) -> Callable[[Tensor, Any], Tensor]:
         entry = self.options.loss_entry
+        what = f"LOSSES[{entry.name!r}]"
+        head = head_of_loss(self.model)
         counts = torch.tensor(self.counts_for_loss(job), dtype=self.machine.dtype).to(self.machine.device)
         targets = torch.arange(3, device=counts.device) % 2
-        logits = counts.new_zeros(len(targets), len(counts))
-        with blamed_on(f"LOSSES[{entry.name!r}]"), same_draws_afterwards(self.machine.device):
-            loss = make_loss(entry, counts, self.options.weights_entry, self._weights_apply, head_of_loss(self.model))
-            losses = entry.bound(parts_of(entry).function, head=head_of_loss(self.model))(logits, targets, counts)
+        logits = counts.new_zeros(len(targets), len(counts), requires_grad=True)
+        blame = blamed_on(what, "from (logits, targets, counts) to one value for each example")
+        with blame, same_draws_afterwards(self.machine.device), torch.enable_grad():
+            loss = make_loss(entry, counts, self.options.weights_entry, self._weights_apply, head)
+            losses = entry.bound(parts_of(entry).function, head=head)(logits, targets, counts)
         if not isinstance(losses, Tensor) or losses.shape != targets.shape:
-            raise BadInput(f"LOSSES[{entry.name!r}] must return one value for each example; use reduction='none'.")
+            raise BadInput(f"{what} must return one value for each example; use reduction='none'.")
+        if not losses.requires_grad:
+            raise BadInput(f"{what} has no gradient; do not detach the value that it returns.")
         return loss
 
     def _weights_apply(self) -> bool:

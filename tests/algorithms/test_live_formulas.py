@@ -89,9 +89,11 @@ def test_an_edited_line_gives_the_rule_that_it_says(edited, old, new, rule, weig
 )
 def test_an_edit_stops_a_stored_run_and_a_refactoring_does_not(edited, tmp_path, capsys, old, new, options, what):
     settings = SMALL | {"gradient_sample": 0, "measurements": 0} | options
-    before = runs.contents(runs.run(tmp_path, steps=1, **settings))
+    before = runs.contents(runs.run(tmp_path / "stored", steps=1, **settings))
     edited(old, new)
-    folder = runs.run(tmp_path, status=2 if what else 0, steps=2, **settings)
+    likeness = runs.config(runs.run(tmp_path / "new", steps=0, **settings))["likeness"]
+    folder = runs.run(tmp_path / "stored", status=2 if what else 0, steps=2, **settings)
+    assert (likeness == runs.config(folder)["likeness"]) == (what is None)
     if what:
         assert f"{what} has been edited" in capsys.readouterr().err and runs.contents(folder) == before
 

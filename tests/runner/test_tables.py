@@ -95,7 +95,12 @@ def test_a_network_whose_class_stands_in_a_define_file_can_be_pickled(tmp_path):
     ("text", "options", "message"),
     [
         ("LOSSES['L'] = lambda logits, targets, counts: logits.sum()", {"loss": "L"}, "one value for each example"),
-        ("LOSSES['L'] = lambda logits, targets: logits[:, 0]", {"loss": "L"}, "LOSSES['L'] fails"),
+        ("LOSSES['L'] = lambda logits, targets: logits[:, 0]", {"loss": "L"}, "from (logits, targets, counts) to"),
+        ("LOSSES['L'] = lambda logits, targets, counts: logits[:, 0].detach()", {"loss": "L"}, "do not detach"),
+        ("pass", {"loss": "focal", "gamma": 1}, "write --loss focal:gamma=VALUE"),
+        ("import torch; OPTIMIZERS['O'] = torch.optim.LBFGS", {"optimizer": "O"}, "needs a closure"),
+        ("SCORES['s'] = lambda logits, targets: None", {}, "returns nothing"),
+        ("SCORES['macro_recall'] = lambda logits, targets: 1", {}, "built-in measure"),
         ("LOSSES['L'] = 3", {"loss": "L"}, "put a function there"),
         ("pass", {"loss": "focal:1,2"}, "takes gamma; leave out '2'"),
         ("pass", {"loss": "focal:gama=1"}, "Did you mean gamma?"),

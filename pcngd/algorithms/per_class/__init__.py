@@ -92,10 +92,13 @@ class Rule(Algorithm):
 
     def __init__(self, batches: Sampler | None = None, weights: Weighting | None = None, **options: Any) -> None:
         super().__init__(**options)
-        vars(self).update({name: given for name, given in [("batches", batches), ("weights", weights)] if given})
+        if batches is not None:
+            self.batches = batches
+        if weights is not None:
+            self.weights = weights  # type: ignore[method-assign, assignment]
 
     def weights(self, groups: GroupStatistics) -> Any:
-        """One for each class in the batch, from `groups.numbers`, `.sizes`, `.norms` and `.gram`."""
+        """Unless the rule was given a function for it: one weight for each class in the batch."""
         raise NotImplementedError
 
     def direction(self, gradients: BatchGradients) -> Gradient | Tensor:
