@@ -11,9 +11,14 @@ from pcngd.shift.comparison import Comparison
 from pcngd.shift.estimate import BINS, SHIFTS, Shift
 
 SIDE_COLOURS = ("#0072b2", "#d55e00")
-SHIFT_COLOUR, FLOOR_COLOUR, PALE = "#344054", "#b8c0cc", 0.35
-WIDTH, ROW_HEIGHT, CAPTIONS_HEIGHT = 10, 3.0, 1.0  # in inches
-MAX_LISTED, MAX_ANNOTATED = 4, 8  # domains: in the legend; with numbers in their cells
+SHIFT_COLOUR = "#344054"
+FLOOR_COLOUR = "#b8c0cc"
+PALE = 0.35
+WIDTH = 10  # in inches, like the heights
+ROW_HEIGHT = 3.0
+CAPTIONS_HEIGHT = 1.0
+MAX_LISTED = 4  # domains in the legend
+MAX_ANNOTATED = 8  # domains with numbers in their cells
 MAX_UPRIGHT = 52  # the characters of labels that fit side by side below a panel
 NOTE = (
     "Left: each side's held-out examples, classes balanced; the outermost bars hold all beyond them. "

@@ -70,7 +70,8 @@ def _side_log_odds(sample: Sample, predictions: list[Prediction]) -> np.ndarray:
 def _conditionals(sample: Sample, predictions: list[Prediction], weights: np.ndarray) -> tuple[np.ndarray, float]:
     """The classes' probabilities on each side, and the log-likelihood that is gained by letting them differ."""
     first, second = np.stack([prediction.labels for prediction in predictions]).transpose(2, 0, 3, 1)
-    commons, differences = (second + first) / 2, (second - first) / 2
+    commons = (second + first) / 2
+    differences = (second - first) / 2
     coefficients, pooled_loss = _fit(commons, sample.labels, weights)
     # One side may follow the common rule more closely than the other. That takes one coefficient and no learning,
     # so it shows sooner than a difference that a classifier has to find among all the columns.

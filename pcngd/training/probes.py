@@ -43,7 +43,7 @@ def probe_objective(prototype: Objective) -> list[Tensor]:
         features = (inputs @ weights[0]).tanh()
         return features @ weights[1], features
 
-    results = []
+    results: list[Tensor] = []
     for takes_whole_set in (False, True):
         objective = deepcopy(prototype)
         objective.run = DomainRun(

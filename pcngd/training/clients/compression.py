@@ -1,9 +1,11 @@
-"""Turns vectors into the bytes that travel, and back. Every count of bytes is the length of such a message."""
+"""Turns vectors into the bytes that travel, and back. Every count of bytes is the length of such a message.
+
+A codec has `encode` and `decode`. The receiver knows the vector's length and type, so a message holds neither.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,13 +13,6 @@ from torch import Tensor
 
 Sender = tuple[int, ...]
 BUCKET = 512  # numbers that share one scale when quantised
-
-
-class Codec(Protocol):
-    """The receiver knows the vector's length and type."""
-
-    def encode(self, vector: np.ndarray, rng: np.random.Generator) -> bytes: ...
-    def decode(self, message: bytes, length: int, dtype: np.dtype) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,7 @@ class Quantised:
         return vector
 
 
-def codec_named(name: str) -> Codec:
+def codec_named(name: str) -> TopK | RandomK | Quantised:
     kind, _, value = name.partition(":")
     if kind == "quantize":
         return Quantised(int(value))

@@ -27,7 +27,7 @@ class Spread:
         self.squares += torch.linalg.vector_norm(results.vectors, dim=1).double().square().sum()
         if results.classes is None:
             self.total += results.vectors.sum(0)
-        if results.iterates is not None:
+        if self.iterates is not None and results.iterates is not None:
             shares = self.total.new_tensor([self.shares[client] for client in results.clients])
             self.iterates += shares @ results.iterates
 
