@@ -3,9 +3,9 @@
 import io
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -35,7 +35,7 @@ Candidate = tuple[str, np.ndarray]  # a setting, and its probabilities for the v
 
 @dataclass
 class Baselines:
-    rows: list[Row] = field(default_factory=list)
+    rows: Sequence[Row] = ()
     obstacle: str = ""  # why there are none
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 
 from pcngd.report import leave_one_out
 from pcngd.report.labels import COMMON_TUNED, counted
-from pcngd.report.problems import Method, Pair, Problem, Setting
+from pcngd.report.problems import ComparedMethod, Pair, Problem, Setting
 from pcngd.report.results import CHOSEN, LEAVE_ONE_OUT, NO_VALIDATION, SELECTION_SCORE
-from pcngd.report.runs import STOPPED_EARLY, Run
+from pcngd.report.runs import STOPPED_EARLY, StoredRun
 from pcngd.report.selection import lead
 
 # Batches of whole classes never give quite the same count, so budgets this close are equal.
@@ -18,7 +18,6 @@ BUDGET_TOLERANCE = 1.05
 # A peak can hide in a gap between measurements that is wider than this share of the budget.
 WIDEST_GAP = 0.25
 MOST_NAMED_CLASSES = 5
-SPLIT_NAMES = {"valid": "validation", "test": "test"}
 
 
 def cautions(problem: Problem) -> list[str]:
@@ -34,7 +33,7 @@ def cautions(problem: Problem) -> list[str]:
     return found
 
 
-def setting_cautions(problem: Problem, method: Method, setting: Setting) -> list[str]:
+def setting_cautions(problem: Problem, method: ComparedMethod, setting: Setting) -> list[str]:
     """For its row in summary.csv."""
     if not setting.is_best:
         return list(_partly_measured(setting))
@@ -61,11 +60,11 @@ def _on_data(problem: Problem) -> Iterator[str]:
     for split, counts in problem.copies.items():
         by_class = [f"{count:,} of “{name}”" for name, count in zip(problem.classes, counts, strict=False) if count]
         if len(by_class) > MOST_NAMED_CLASSES:
-            by_class[MOST_NAMED_CLASSES:] = ["and more in classes.csv"]
+            by_class = ["classes.csv has them by class"]
         if by_class:
             yield (
-                f"The {SPLIT_NAMES.get(split, split)} split holds copies of {counted(sum(counts), 'training example')} "
-                f"({', '.join(by_class)}), so its scores are too high."
+                f"The {split.replace('valid', 'validation')} split holds copies of "
+                f"{counted(sum(counts), 'training example')} ({', '.join(by_class)}), so its scores are too high."
             )
 
 
@@ -140,12 +139,10 @@ def _reversal(problem: Problem) -> Iterator[str]:
         yield max(reversals)[1]
 
 
-def _on_method(method: Method) -> Iterator[str]:
+def _on_method(method: ComparedMethod) -> Iterator[str]:
     best = method.best
     if best.diverged:
-        was_searched = any(setting.trials for setting in method.settings)
-        where = "the rate that the search chose" if was_searched else "every setting that competes"
-        yield f"A replica diverged at {where}, so these results are of survivors only (try a lower LR)"
+        yield "A replica diverged at the chosen setting, so these results are of survivors only (try a lower LR)"
     if best.has_fewer_replicas:
         yield f"With {counted(len(best.runs), 'replica')}, these results rest on fewer replicas than others do"
     if any(not setting.seeds & best.seeds for setting in method.candidates):
@@ -176,7 +173,7 @@ def _seems_better(setting: Setting, best: Setting) -> bool:
     return lead(pd.Series(setting.by_seed(SELECTION_SCORE)), pd.Series(best.by_seed(SELECTION_SCORE))) > 0
 
 
-def _at_an_edge(method: Method, best: Setting, subject: str) -> Iterator[str]:
+def _at_an_edge(method: ComparedMethod, best: Setting, subject: str) -> Iterator[str]:
     """A search should reach past the best value on both sides."""
     for name, value in best.tuned.items():
         if (name != "LR" and name in COMMON_TUNED) or isinstance(value, str | bool) or value == 0:
@@ -187,7 +184,7 @@ def _at_an_edge(method: Method, best: Setting, subject: str) -> Iterator[str]:
             yield f"{subject} {name.replace('_', ' ')} is the {end} that was tried"
 
 
-def _is_sparse(run: Run, place: int) -> bool:
+def _is_sparse(run: StoredRun, place: int) -> bool:
     """Runs on clients can be measured only between rounds."""
     progress = run.metrics.curves.get("round", np.array(run.metrics.steps))
     gaps = np.diff(progress[max(0, place - 1) : place + 2])
@@ -211,7 +208,7 @@ def unequal_budgets(settings: Sequence[Setting]) -> str:
     return " and ".join(f"{least:,.0f} to {most:,.0f} {unit}" for unit, (least, most) in ranges.items())
 
 
-def _allowed(run: Run, spent: float) -> float:
+def _allowed(run: StoredRun, spent: float) -> float:
     """What it would have spent had it not stopped early."""
     return spent * run.budget / max(1, run.metrics.steps[-1])
 

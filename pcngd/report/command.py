@@ -14,7 +14,7 @@ from pcngd.report.comparisons import Across, across
 from pcngd.report.labels import counted
 from pcngd.report.leave_one_out import SCRIPT
 from pcngd.report.results import LEAVE_ONE_OUT, ORACLE
-from pcngd.report.sweep import Sweep, load
+from pcngd.report.sweep import Results, load
 
 # Beyond this many problems, or methods in all of them together, the figures make a page too heavy and slow.
 MOST_PROBLEMS_IN_FULL = 6
@@ -76,7 +76,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _report(sweep: Sweep, figures: str | None, jobs: int, width: float | None, with_baselines: bool) -> None:
+def _report(sweep: Results, figures: str | None, jobs: int, width: float | None, with_baselines: bool) -> None:
     # After the refusals, which should not wait for matplotlib.
     from pcngd.report.figures.canvas import PAGE
     from pcngd.report.write import write_report
@@ -103,7 +103,7 @@ def _report(sweep: Sweep, figures: str | None, jobs: int, width: float | None, w
     say(f"{what} on {counted(sweep.finished, 'run')} in {counted(len(sweep.problems), 'problem')}: {page}")
 
 
-def _warn_of_problems(sweep: Sweep) -> None:
+def _warn_of_problems(sweep: Results) -> None:
     found = {problem: warnings for problem in sweep.problems if (warnings := cautions(problem))}
     untold = [problem for problem in found if problem.test_domains][MOST_SPLITS_IN_THE_TERMINAL:]
     for problem, warnings in found.items():

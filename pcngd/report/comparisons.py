@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pcngd.report import labels
 from pcngd.report.problems import Problem
 from pcngd.report.results import CHOSEN
-from pcngd.report.runs import Run
+from pcngd.report.runs import StoredRun
 from pcngd.report.shifts import ShiftStudy, shift_studies
 from pcngd.report.speedup import Speedup, speedups
 from pcngd.report.statistics import Estimate, estimate
-from pcngd.report.sweep import Sweep
+from pcngd.report.sweep import Results
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +42,15 @@ class RatioStudy:
 class Across:
     speedups: list[Speedup]
     shifts: list[ShiftStudy]
-    left_out: list[Run]  # shift files
+    left_out: list[StoredRun]  # shift files
     ratios: list[RatioStudy]
 
 
-def across(sweep: Sweep) -> Across:
+def across(sweep: Results) -> Across:
     return Across(speedups(sweep), *shift_studies(sweep), _ratio_studies(sweep))
 
 
-def _ratio_studies(sweep: Sweep) -> list[RatioStudy]:
+def _ratio_studies(sweep: Results) -> list[RatioStudy]:
     families: dict[str, list[Problem]] = {}
     for problem in sorted(sweep.problems, key=lambda problem: problem.config["imbalance"] or 0):
         name = labels.with_warning(labels.problem_name(problem.config | {"imbalance": None}), problem.selection.warning)

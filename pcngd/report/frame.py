@@ -9,7 +9,7 @@ import pandas as pd
 
 from pcngd.errors import BadInput
 from pcngd.report.metrics import CLASSES, CLIENTS, TEST_DOMAINS, TRAIN_DOMAINS
-from pcngd.report.runs import DAMAGED, Run
+from pcngd.report.runs import DAMAGED, StoredRun
 from pcngd.report.sweep import load
 from pcngd.store import files
 from pcngd.store.measures import Row
@@ -51,7 +51,7 @@ def load_results(
         tuned = tuned.split(",")
     wanted = None if measures is None else {"step", *measures}
     sweep = load(Path(FolderName).expanduser(), tuned=tuned)
-    roles: dict[Run, dict[str, Any]] = {}
+    roles: dict[StoredRun, dict[str, Any]] = {}
     for problem in sweep.problems:
         for row in problem.runs.itertuples():
             roles[row.run] = {"problem": problem.name, "method": row.method}
@@ -71,12 +71,12 @@ def load_results(
     return frame
 
 
-def _settings(run: Run) -> dict[str, Any]:
+def _settings(run: StoredRun) -> dict[str, Any]:
     plain = str | int | float | None
     return {name: value for name, value in run.config.items() if name in KEPT_LISTS or isinstance(value, plain)}
 
 
-def _measurements(run: Run, wanted: set[str] | None) -> Iterable[Row]:
+def _measurements(run: StoredRun, wanted: set[str] | None) -> Iterable[Row]:
     for row in files.read_metrics(run.folder):
         if run.counts and row["step"] > run.metrics.steps[-1]:
             break  # the rest belongs to an unfinished extension

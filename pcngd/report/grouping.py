@@ -8,15 +8,15 @@ import pandas as pd
 from pcngd.config.options import spelling
 from pcngd.errors import BadInput, choose
 from pcngd.report import labels
-from pcngd.report.runs import MISMATCHED, TRIAL, Run, has_validation
+from pcngd.report.runs import MISMATCHED, TRIAL, StoredRun, has_validation
 from pcngd.store.files import DIVERGED
 
 
-def mark_as_tuned(runs: list[Run], options: Iterable[str]) -> None:
+def mark_as_tuned(runs: list[StoredRun], options: Iterable[str]) -> None:
     """Adds these options to the tuned ones of each algorithm that was run with them."""
     configs = [run.config for run in runs if run.config]
     known = {name.replace("_", "-"): name for config in configs for name in config}
-    for option in options if configs else ():
+    for option in options:
         name = known[choose(option.strip().removeprefix("--").replace("_", "-"), known, "option")]
         if any(name in config["named"]["data"] + config["named"]["network"] for config in configs):
             raise BadInput(
@@ -29,9 +29,9 @@ def mark_as_tuned(runs: list[Run], options: Iterable[str]) -> None:
                 config["tuned"] = [*config["tuned"], name]
 
 
-def by_problem(runs: list[Run]) -> dict[object, list[Run]]:
+def by_problem(runs: list[StoredRun]) -> dict[object, list[StoredRun]]:
     """Runs on the same data with the same network. Trials that stand in for runs go with those."""
-    problems: dict[object, list[Run]] = {}
+    problems: dict[object, list[StoredRun]] = {}
     keys_by_name: dict[str, object] = {}
     for run in sorted(runs, key=lambda run: run.state == TRIAL):
         key: object = labels.problem_key(run.config)
@@ -43,7 +43,7 @@ def by_problem(runs: list[Run]) -> dict[object, list[Run]]:
     return problems
 
 
-def frame_of(runs: list[Run], can_choose: bool) -> pd.DataFrame:
+def frame_of(runs: list[StoredRun], can_choose: bool) -> pd.DataFrame:
     """A row for each run of one problem, with its `method`, that method's `label` and the number of its `setting`.
 
     A method's `family` is its name without the number of its variant.
@@ -67,7 +67,7 @@ def frame_of(runs: list[Run], can_choose: bool) -> pd.DataFrame:
     return frame
 
 
-def _row(run: Run) -> dict[str, object]:
+def _row(run: StoredRun) -> dict[str, object]:
     return {
         "run": run,
         "algorithm": run.config["algorithm"],
@@ -83,7 +83,7 @@ def _names(frame: pd.DataFrame, without: tuple[str, ...] = ()) -> list[str]:
     return [labels.method_name(algorithm, options, without) for algorithm, options in methods]
 
 
-def _follows_another_rate(run: Run) -> bool:
+def _follows_another_rate(run: StoredRun) -> bool:
     """A trial, or a run that a search made only for the scores after logit adjustment."""
     return run.state == TRIAL or list(run.chosen_for) == ["shifted"]
 
@@ -119,14 +119,14 @@ def _shaping_values(tuned: dict[str, float]) -> str:
     return repr([value for name, value in tuned.items() if name in ("GF", "DP") or isinstance(value, str)])
 
 
-def _order(run: Run, options: tuple[str, ...]) -> tuple[object, ...]:
+def _order(run: StoredRun, options: tuple[str, ...]) -> tuple[object, ...]:
     config = run.config
     work = config["local_epochs"] or 1, config["local_steps"] or 1
     method = labels.rule_order(config), config["algorithm"], work, len(options), options
     return method, tuple(labels.tuned_values(config).items()), run.state == TRIAL
 
 
-def _place_of_setting(run: Run, can_choose: bool) -> Path | None:
+def _place_of_setting(run: StoredRun, can_choose: bool) -> Path | None:
     """One setting lies in several folders where trials stand in for it, or each replica names its own first stage."""
     if not can_choose or labels.first_stage(run.config) != run.config.get("init_from"):
         return None
@@ -138,7 +138,7 @@ def _leave_out_mismatches(frame: pd.DataFrame) -> None:
     finished = frame.loc[[run.counts for run in frame["run"]]]
     budgets = finished["run"].map(lambda run: run.budget)
     usual_budgets = budgets.groupby(finished["setting"]).agg(lambda steps: steps.mode().max())
-    kept: dict[tuple[int, int], Run] = {}
+    kept: dict[tuple[int, int], StoredRun] = {}
     for run, setting, seed in zip(finished["run"], finished["setting"], finished["seed"], strict=True):
         usual = usual_budgets[setting]
         if run.budget < usual and run.diverged_at is not None:

@@ -8,9 +8,9 @@ from pcngd.report import page_tables
 from pcngd.report.comparisons import Across
 from pcngd.report.labels import counted, in_full, in_words, varying
 from pcngd.report.page_tables import Row, Table
-from pcngd.report.problems import Method, Problem, Setting
+from pcngd.report.problems import ComparedMethod, Problem, Setting
 from pcngd.report.results import CHOSEN
-from pcngd.report.sweep import Sweep
+from pcngd.report.sweep import Results
 from pcngd.report.wording import UNDEFINED, percent
 
 SPECIAL = {character: f"\\{character}" for character in "&%$#{}"} | {
@@ -39,7 +39,7 @@ LONGEST_UNWRAPPED = 14
 BETWEEN = "\\bigskip\n"
 
 
-def latex_tables(sweep: Sweep, across: Across) -> dict[str, bytes | None]:
+def latex_tables(sweep: Results, across: Across) -> dict[str, bytes | None]:
     """None for a file that does not apply."""
     summary = [_summary(problem) for problem in sweep.problems if problem.methods]
     ratios = [
@@ -98,7 +98,7 @@ def _scores(problem: Problem, results: dict[tuple[str, str], str], with_rate: bo
     return Table.of(rows)
 
 
-def _name(method: Method, setting: Setting) -> str:
+def _name(method: ComparedMethod, setting: Setting) -> str:
     """In brackets: what else was tuned besides the rate, and what makes the row less sure."""
     names = varying(tried.tuned for tried in method.settings)
     notes = in_words({name: value for name, value in setting.tuned.items() if name in names and name != "LR"})

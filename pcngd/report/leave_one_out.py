@@ -11,7 +11,7 @@ import numpy as np
 from pcngd.report import labels
 from pcngd.report.metrics import TEST_DOMAINS, TRAIN_DOMAINS, Config
 from pcngd.report.results import LEFT_OUT_ACCURACY
-from pcngd.report.runs import Run
+from pcngd.report.runs import StoredRun
 from pcngd.report.statistics import Array, mean_of_known
 from pcngd.store.files import DIVERGED
 
@@ -32,7 +32,7 @@ def obstacle(config: Config) -> str:
 class Auxiliaries:
     """Any run can serve: it needs the setting and the budget, the other training domains, and that one to test on."""
 
-    def __init__(self, runs: Iterable[Run]) -> None:
+    def __init__(self, runs: Iterable[StoredRun]) -> None:
         self.accuracies: dict[object, list[tuple[Array, Array]]] = defaultdict(list)  # against progress, by replica
         self.diverged: set[object] = set()
         self.problems: dict[object, set[object]] = defaultdict(set)
@@ -40,7 +40,7 @@ class Auxiliaries:
         for run in runs:
             self._add(run)
 
-    def _add(self, run: Run) -> None:
+    def _add(self, run: StoredRun) -> None:
         for place, name in enumerate(run.config.get(TEST_DOMAINS, ())):
             key = _key(run.config, run.config[TRAIN_DOMAINS], name)
             self.problems[key].add(labels.problem_key(run.config))
@@ -49,7 +49,7 @@ class Auxiliaries:
             elif run.state == DIVERGED:
                 self.diverged.add(key)
 
-    def score(self, run: Run) -> None:
+    def score(self, run: StoredRun) -> None:
         """Gives a finished run a curve: the mean over its left-out domains, each averaged over its replicas."""
         if not run.counts:
             return
@@ -62,7 +62,7 @@ class Auxiliaries:
                 by_domain.append(mean_of_known(np.array(curves), 0))
             run.metrics.curves[LEFT_OUT_ACCURACY] = np.mean(by_domain, 0)
 
-    def commands(self, run: Run, root: Path) -> dict[object, str]:
+    def commands(self, run: StoredRun, root: Path) -> dict[object, str]:
         """For the auxiliary runs that it lacks, by what they train, so that problems can share them."""
         config = run.config
         commands = {}
@@ -108,7 +108,7 @@ def _as_typed(config: Config, names: Sequence[str]) -> list[str]:
     return [name.partition("#")[0] if config["Dataset"] == "ColoredMNIST" else name for name in names]
 
 
-def _progress(run: Run) -> Array:
+def _progress(run: StoredRun) -> Array:
     """Its steps as shares of its budget: with one domain fewer, an epoch has other steps."""
     return np.array(run.metrics.steps) / max(1, run.budget)
 

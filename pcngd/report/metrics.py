@@ -31,7 +31,7 @@ SHOTS = {"many": (101, np.inf), "medium": (20, 100), "few": (0, 19)}  # by a cla
 
 
 @dataclass(frozen=True)
-class Column:
+class Expected:
     """What a measure must be. An axis is a length, or the list in config.json that has a name for each entry."""
 
     axes: tuple[str | int, ...] = ()
@@ -40,28 +40,28 @@ class Column:
 
 
 CURVES = {
-    **{f"{split}/{name}": Column(is_share=True) for split in ("valid", "test") for name in scores.TITLES},
-    **{f"{split}/loss": Column((CLASSES,), is_required=True) for split in SPLITS},
-    **{f"{split}/recall": Column((CLASSES,), is_share=True, is_required=True) for split in SPLITS},
-    **dict.fromkeys(["shifted/valid_macro_recall", "shifted/test_macro_recall"], Column(is_share=True)),
-    "shifted/test_recall": Column((CLASSES,), is_share=True),
-    **dict.fromkeys(["seconds", "examples", "shifted/tau"], Column()),
-    **dict.fromkeys(["grad/norm", "grad/projection", FIRST_COSINES], Column((CLASSES,))),
+    **{f"{split}/{name}": Expected(is_share=True) for split in ("valid", "test") for name in scores.TITLES},
+    **{f"{split}/loss": Expected((CLASSES,), is_required=True) for split in SPLITS},
+    **{f"{split}/recall": Expected((CLASSES,), is_share=True, is_required=True) for split in SPLITS},
+    **dict.fromkeys(["shifted/valid_macro_recall", "shifted/test_macro_recall"], Expected(is_share=True)),
+    "shifted/test_recall": Expected((CLASSES,), is_share=True),
+    **dict.fromkeys(["seconds", "examples", "shifted/tau"], Expected()),
+    **dict.fromkeys(["grad/norm", "grad/projection", FIRST_COSINES], Expected((CLASSES,))),
 }
 CLIENT_TOTALS = ("round", "comm/bytes_up", "comm/bytes_down", "comm/seconds")
 CLIENT_CURVES = {
-    **dict.fromkeys([*CLIENT_TOTALS, "clients/drift", EPSILON], Column()),
-    "clients/worst_accuracy": Column(is_share=True),
+    **dict.fromkeys([*CLIENT_TOTALS, "clients/drift", EPSILON], Expected()),
+    "clients/worst_accuracy": Expected(is_share=True),
 }
 DOMAIN_CURVES = {
-    "valid/domain_accuracy": Column((TRAIN_DOMAINS,), is_share=True),
-    "test/domain_accuracy": Column((TEST_DOMAINS,), is_share=True),
+    "valid/domain_accuracy": Expected((TRAIN_DOMAINS,), is_share=True),
+    "test/domain_accuracy": Expected((TEST_DOMAINS,), is_share=True),
 }
 # These are too large to keep for every step.
-DETAILS = {CONFUSION: Column((CLASSES, CLASSES)), PRECISIONS: Column((RECALL_LEVELS,), is_share=True)}
+DETAILS = {CONFUSION: Expected((CLASSES, CLASSES)), PRECISIONS: Expected((RECALL_LEVELS,), is_share=True)}
 CLIENT_DETAILS = {
-    **dict.fromkeys(["clients/accuracy", "clients/test_accuracy"], Column((CLIENTS,), is_share=True)),
-    "clients/recall": Column((CLIENTS, CLASSES), is_share=True),
+    **dict.fromkeys(["clients/accuracy", "clients/test_accuracy"], Expected((CLIENTS,), is_share=True)),
+    "clients/recall": Expected((CLIENTS, CLASSES), is_share=True),
 }
 UNUSED = (MATRICES | SERIES) - {*DETAILS, *CLIENT_DETAILS}
 OF_AN_ALGORITHM = ("rule/", "domains/")
@@ -117,7 +117,7 @@ def metrics_of(rows: Sequence[Row], config: Config) -> Metrics:
     return Metrics(tuple(row["step"] for row in rows), curves, list(custom), details)
 
 
-def _array(rows: Sequence[Row], key: str, column: Column, config: Config) -> Array:
+def _array(rows: Sequence[Row], key: str, column: Expected, config: Config) -> Array:
     shape = tuple(len(config[axis]) if isinstance(axis, str) else axis for axis in column.axes)
     if column.is_required and not all(key in row for row in rows):
         raise Unusable(f"{METRICS}: {key} is missing")

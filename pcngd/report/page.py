@@ -10,14 +10,14 @@ from pcngd.report.cautions import cautions
 from pcngd.report.comparisons import Across
 from pcngd.report.figures import Drawing
 from pcngd.report.labels import counted
-from pcngd.report.sweep import Sweep
+from pcngd.report.sweep import Results
 from pcngd.report.wording import Bold
 
 MOST_LISTED_CLIENTS = 200
 
 
 def page(
-    sweep: Sweep,
+    sweep: Results,
     across: Across,
     drawings: Mapping[str, Sequence[Drawing]],
     files: Sequence[str],

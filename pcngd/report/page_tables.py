@@ -13,11 +13,11 @@ from pcngd.report.comparisons import RatioStudy
 from pcngd.report.metrics import SHOTS
 from pcngd.report.problems import Pair, Problem, Setting
 from pcngd.report.results import CHOSEN, LEAVE_ONE_OUT, LEFT_OUT_ACCURACY, ORACLE, SELECTION_SCORE, VALIDATION
-from pcngd.report.runs import Run
+from pcngd.report.runs import StoredRun
 from pcngd.report.shifts import SHIFTS, ShiftStudy
 from pcngd.report.speedup import Speedup
 from pcngd.report.statistics import estimate
-from pcngd.report.sweep import Sweep
+from pcngd.report.sweep import Results
 from pcngd.report.wording import UNDEFINED, Bold, digits, number, percent, score
 from pcngd.scores import TITLES
 
@@ -100,8 +100,8 @@ def training(problem: Problem) -> Iterator[Row]:
         if not (problem.clients or problem.test_domains):
             row["initial drop", "fall of test recall"] = score(best, "recall_drop")
             row["initial drop", "rise of training loss"] = number(best.estimate("loss_rise"), 2)
-        row["steps"] = _count(best, "step")
-        row["examples seen"] = _count(best, "examples")
+        row["steps"] = digits(best.estimate("step").mean)
+        row["examples seen"] = digits(best.estimate("examples").mean)
         row["seconds"] = digits(best.estimate("seconds").mean, 2)
         yield row
 
@@ -114,7 +114,7 @@ def costs(problem: Problem) -> Iterator[Row]:
             "rounds to τ": _tau(best, "tau_rounds"),
             "bytes to τ": _bytes(best.median("tau_bytes")),
             "simulated seconds to τ": digits(best.median("tau_simulated_seconds")),
-            "rounds": _count(best, "rounds"),
+            "rounds": digits(best.estimate("rounds").mean),
             "bytes up": _bytes(best.estimate("bytes_up").mean),
             "bytes down": _bytes(best.estimate("bytes_down").mean),
             "simulated seconds": digits(best.estimate("simulated_seconds").mean),
@@ -209,7 +209,7 @@ def classes(problem: Problem) -> Iterator[Row]:
         yield row
 
 
-def left_out(sweep: Sweep, listed: Sequence[Run]) -> Iterator[Row]:
+def left_out(sweep: Results, listed: Sequence[StoredRun]) -> Iterator[Row]:
     return ({"folder": sweep.relative(run.folder), "state": run.state, "cause": run.cause} for run in listed)
 
 
@@ -250,10 +250,6 @@ def _tau(setting: Setting, result: str) -> str:
     median = setting.median(result)
     text = f"{median:,.0f}" if math.isfinite(median) else "not reached"
     return text + wording.of_replicas(setting.reached_tau, setting)
-
-
-def _count(setting: Setting, result: str) -> str:
-    return digits(round(setting.estimate(result).mean, 0))
 
 
 def _bytes(count: float) -> str:

@@ -13,7 +13,7 @@ from pcngd.errors import choose
 from pcngd.report import labels
 from pcngd.report.metrics import CLIENTS, TEST_DOMAINS, TRAIN_DOMAINS, Config
 from pcngd.report.results import SELECTION_SCORE, VALIDATION, Selection, custom_scores
-from pcngd.report.runs import TRIAL, Run
+from pcngd.report.runs import TRIAL, StoredRun
 from pcngd.report.selection import rates_near_best, selected
 from pcngd.report.statistics import Array, Estimate, estimate, paired
 from pcngd.store.dynamics import rarest
@@ -43,9 +43,9 @@ class Setting:
         self.diverged = int(first["diverged"])
         self.rows = rows
         self.results = rows[rows["counts"]]  # a row for each replica
-        self.runs: list[Run] = self.results["run"].tolist()
-        self.trials: list[Run] = [run for run in rows["run"] if run.state == TRIAL]
-        self.left_out: list[Run] = [run for run in rows["run"] if run.cause]
+        self.runs: list[StoredRun] = self.results["run"].tolist()
+        self.trials: list[StoredRun] = [run for run in rows["run"] if run.state == TRIAL]
+        self.left_out: list[StoredRun] = [run for run in rows["run"] if run.cause]
 
     @property
     def label(self) -> str:
@@ -65,7 +65,7 @@ class Setting:
 
     def median(self, result: str) -> float:
         """A replica that never reaches τ's threshold counts as slower than all that do."""
-        return float(np.median(self.results[result])) if self.runs else math.nan
+        return float(self.results[result].median())
 
     @property
     def reached_tau(self) -> int:
@@ -112,7 +112,7 @@ class Setting:
         return np.hstack([self.values(f"{split}/domain_accuracy", chosen) for split in ("valid", "test")])
 
 
-class Method:
+class ComparedMethod:
     """An algorithm with its options, and every setting at which it was tried."""
 
     def __init__(self, rows: pd.DataFrame, selection: Selection) -> None:
@@ -149,8 +149,8 @@ class Method:
 
 @dataclass(frozen=True)
 class Pair:
-    first: Method
-    second: Method
+    first: ComparedMethod
+    second: ComparedMethod
 
     def difference(self, result: str) -> Estimate:
         """Between their best settings, seed by seed."""
@@ -167,11 +167,11 @@ class Problem:
     threshold: float  # of τ
     selection: Selection
     slug: str = ""  # its name as a folder
-    named_reference: Method | None = None  # by --reference
+    named_reference: ComparedMethod | None = None  # by --reference
     missing_auxiliaries: dict[object, str] = field(default_factory=dict)  # their commands
 
     def __post_init__(self) -> None:
-        self.all_methods = [Method(rows, self.selection) for _, rows in self.runs.groupby("method", sort=False)]
+        self.all_methods = [ComparedMethod(rows, self.selection) for _, rows in self.runs.groupby("method", sort=False)]
         self.methods = [method for method in self.all_methods if method.candidates]
         self.failed = [method for method in self.all_methods if not method.candidates]
         self.settings = [(method, setting) for method in self.all_methods for setting in method.settings]
@@ -206,8 +206,7 @@ class Problem:
     @property
     def shown(self) -> dict[str, str]:
         """Of a single test domain, the worst would repeat the mean."""
-        repeated = "worst_domain_accuracy" if len(self.test_domains) == 1 else None
-        return {result: name for result, name in self.compared.items() if result != repeated}
+        return {key: name for key, name in self.compared.items() if len(self.test_domains) != 1 or "worst" not in key}
 
     @cached_property
     def custom_scores(self) -> list[str]:
@@ -215,16 +214,16 @@ class Problem:
         return list(dict.fromkeys(name for run in self.runs["run"] for name in custom_scores(run)))
 
     @cached_property
-    def ranking(self) -> list[Method]:
+    def ranking(self) -> list[ComparedMethod]:
         """By the selection's score, if there is one. A method that has only survivors to show comes last."""
 
-        def order(method: Method) -> tuple[bool, float]:
+        def order(method: ComparedMethod) -> tuple[bool, float]:
             return method.best.diverged > 0, -np.nan_to_num(method.best.estimate(SELECTION_SCORE).mean)
 
         return sorted(self.methods, key=order)
 
     @property
-    def reference(self) -> Method:
+    def reference(self) -> ComparedMethod:
         """Unless the user names one, the first in the ranking that has as many replicas as any."""
         by_default = min(self.ranking, key=lambda method: (method.best.diverged > 0, method.best.has_fewer_replicas))
         return self.named_reference or by_default
@@ -244,9 +243,9 @@ class Problem:
         return [Pair(other, reference) for other in others]
 
     @property
-    def methods_by_name(self) -> dict[str, Method]:
+    def methods_by_name(self) -> dict[str, ComparedMethod]:
         """By label too."""
         return {method.label: method for method in self.methods} | {method.name: method for method in self.methods}
 
-    def method(self, name: str) -> Method:
+    def method(self, name: str) -> ComparedMethod:
         return self.methods_by_name[choose(name, self.methods_by_name, "method")]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pcngd.report.metrics import BYTES, EPSILON, MEAN_DOMAIN, SHOTS, WORST_DOMAIN, Metrics
-from pcngd.report.runs import Run
+from pcngd.report.runs import StoredRun
 from pcngd.report.statistics import Array, peak
 from pcngd.scores import TITLES
 from pcngd.store import dynamics
@@ -67,7 +67,7 @@ class Selection:
     def step(self) -> str:
         return "chosen" if self.chooses_step else "last"
 
-    def place(self, run: Run) -> int:
+    def place(self, run: StoredRun) -> int:
         """Of the chosen step, among the run's measurements."""
         if self.chooses_step:
             return peak(run.metrics.curve(self.key))
@@ -81,7 +81,7 @@ ORACLE = Selection("oracle", MEAN_DOMAIN, "mean test accuracy (oracle)", False, 
 NO_VALIDATION = Selection("none", SELECTED_BY, "", False)
 
 
-def results_of(run: Run, selection: Selection, threshold: float) -> dict[str, float]:
+def results_of(run: StoredRun, selection: Selection, threshold: float) -> dict[str, float]:
     """NaN stands for a measure that the run lacks, and infinity for a threshold that it never reached."""
     metrics = run.metrics
     chosen = selection.place(run)
@@ -95,7 +95,7 @@ def results_of(run: Run, selection: Selection, threshold: float) -> dict[str, fl
     return results | _taus(metrics, threshold)
 
 
-def custom_scores(run: Run) -> dict[str, Array]:
+def custom_scores(run: StoredRun) -> dict[str, Array]:
     """The curves of the user's scores, by the names of their results: `mcc`, `valid_mcc`, or `f2[0]` for a list."""
     curves = {}
     for score in run.config.get("own_scores", ()):
@@ -114,7 +114,7 @@ def _at_last_and_chosen_step(curves: dict[str, Array], chosen: int) -> dict[str,
     return at_last | {CHOSEN + name: curve[chosen] for name, curve in curves.items()}
 
 
-def _after_logit_adjustment(run: Run, selection: Selection) -> dict[str, float]:
+def _after_logit_adjustment(run: StoredRun, selection: Selection) -> dict[str, float]:
     """As a rival, it gets to choose its own step."""
     curves = {name: run.metrics.curve(key) for name, key in SHIFTED_SCORES.items()}
     on_validation = curves["shifted_valid_macro_recall"]

@@ -42,7 +42,7 @@ DEPTH_OF_A_RUN = 4  # FolderName/data/network/rule/Sample1
 
 
 @dataclass(eq=False)
-class Run:
+class StoredRun:
     folder: Path
     state: str = FINISHED
     cause: str = ""  # why it is left out
@@ -109,16 +109,16 @@ class _Config(BaseModel, strict=True, allow_inf_nan=False):
     test_domain_names: Names = []
 
 
-def read_runs(root: Path, jobs: int) -> list[Run]:
+def read_runs(root: Path, jobs: int) -> list[StoredRun]:
     """Every run below `root`, and also those that a plan names and that never started."""
     folders, plan_folders, missing = _walk(root)
-    runs = {folder.resolve(): Run(folder) for folder in folders}
+    runs = {folder.resolve(): StoredRun(folder) for folder in folders}
     plans_above = [folder for folder in root.resolve().parents[:DEPTH_OF_A_RUN] if (folder / PLAN).exists()]
     for home in plan_folders + plans_above:
         try:
             plan = Plan(home)
         except BadInput:
-            missing.append(Run(home / PLAN, DAMAGED, "delete it, and the sweep's command writes it again"))
+            missing.append(StoredRun(home / PLAN, DAMAGED, "delete it, and the sweep's command writes it again"))
             continue
         for folder, stands_in in plan.trials().items():
             if run := runs.get(folder.resolve()):
@@ -134,11 +134,11 @@ def read_runs(root: Path, jobs: int) -> list[Run]:
             elif home in plan_folders or folder.is_relative_to(root.resolve()):
                 state = FAILED if entry.get("crashed") else NOT_STARTED
                 cause = f"{entry.get('label', name)}; the sweep's command runs it, and `python -m pcngd drop` drops it"
-                missing.append(Run(folder, state, cause))
+                missing.append(StoredRun(folder, state, cause))
     return map_in_processes(_read, list(runs.values()), jobs) + missing
 
 
-def _walk(root: Path) -> tuple[list[Path], list[Path], list[Run]]:
+def _walk(root: Path) -> tuple[list[Path], list[Path], list[StoredRun]]:
     """The runs' folders, the plans' folders, and the folders that cannot be read."""
     run_folders = []
     plan_folders = []
@@ -156,11 +156,13 @@ def _walk(root: Path) -> tuple[list[Path], list[Path], list[Run]]:
         elif PLAN in names:
             plan_folders.append(folder)
         visited.add(folder.resolve())
-    unread = [Run(Path(error.filename), DAMAGED, f"the folder cannot be read ({error.strerror})") for error in errors]
+    unread = [
+        StoredRun(Path(error.filename), DAMAGED, f"the folder cannot be read ({error.strerror})") for error in errors
+    ]
     return run_folders, plan_folders, unread
 
 
-def _read(run: Run) -> Run:
+def _read(run: StoredRun) -> StoredRun:
     try:
         run.config = _checked(files.read_config(run.folder))
         if run.state != LEFT_BEHIND:
@@ -173,7 +175,7 @@ def _read(run: Run) -> Run:
     return run
 
 
-def _read_outcome(run: Run) -> None:
+def _read_outcome(run: StoredRun) -> None:
     if not (run.folder / files.STATUS).exists():
         raise Unusable(f"{files.STATUS} is missing")
     status = files.read_status(run.folder)
@@ -195,7 +197,7 @@ def _read_outcome(run: Run) -> None:
         run.leave_out(UNFINISHED, "it was stopped or is still running; its command resumes it")
 
 
-def _read_results(run: Run, finished: Finished) -> None:
+def _read_results(run: StoredRun, finished: Finished) -> None:
     run.config = _checked(finished.config)
     run.metrics = metrics_of(finished.rows, run.config)
     if finished.status.get("stopped_early"):

@@ -13,10 +13,10 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from pcngd.config.checks import is_pretrained
 from pcngd.config.options import spelling
 from pcngd.report import labels
-from pcngd.report.problems import Method, Problem
-from pcngd.report.runs import DAMAGED, DEPTH_OF_A_RUN, Names, Run, in_brief
+from pcngd.report.problems import ComparedMethod, Problem
+from pcngd.report.runs import DAMAGED, DEPTH_OF_A_RUN, Names, StoredRun, in_brief
 from pcngd.report.statistics import Estimate, estimate, mean_of_known
-from pcngd.report.sweep import Sweep
+from pcngd.report.sweep import Results
 from pcngd.store import files
 
 FOLDER = "shifts"
@@ -35,7 +35,7 @@ Reading = Annotated[float, Field(ge=-1, le=2)]
 Interval = Annotated[list[Reading], Field(min_length=2, max_length=2), AfterValidator(_rising)]
 
 
-class Shift(BaseModel, strict=True, allow_inf_nan=False):
+class SavedShift(BaseModel, strict=True, allow_inf_nan=False):
     """A saved file."""
 
     path: Path
@@ -72,20 +72,20 @@ class Shift(BaseModel, strict=True, allow_inf_nan=False):
 
 
 @dataclass(frozen=True, eq=False)
-class Split:
+class DomainSplit:
     """A problem's training domains against some or all of its test domains."""
 
     problem: Problem
     test_domains: list[str]
-    methods: list[Method]
-    shift: Shift | None
+    methods: list[ComparedMethod]
+    shift: SavedShift | None
     command: str  # that measures the shift, where there is none
 
     @property
     def name(self) -> str:
         return labels.split_name(self.problem.config, self.test_domains)
 
-    def accuracy(self, method: Method, worst: bool = False, chosen: bool = False) -> Estimate:
+    def accuracy(self, method: ComparedMethod, worst: bool = False, chosen: bool = False) -> Estimate:
         """At the best setting's last or chosen step: each replica's mean, or worst, over these domains."""
         places = [place for place, name in enumerate(self.problem.test_domains) if name in self.test_domains]
         values = method.best.values("test/domain_accuracy", chosen)[:, places]
@@ -98,7 +98,7 @@ class ShiftStudy:
 
     name: str
     slug: str
-    splits: list[Split]
+    splits: list[DomainSplit]
 
     @property
     def methods(self) -> dict[str, str]:
@@ -108,13 +108,13 @@ class ShiftStudy:
         return labels.short_names({method.name: (method.algorithm, method.options) for method in methods})
 
 
-def shift_studies(sweep: Sweep) -> tuple[list[ShiftStudy], list[Run]]:
+def shift_studies(sweep: Results) -> tuple[list[ShiftStudy], list[StoredRun]]:
     """Also the shift files that are in none: damaged, or about no problem."""
     problems = [problem for problem in sweep.problems if problem.test_domains]
     homes = {sweep.folder, *(_home(sweep, problem) for problem in problems)} if problems else set()
     read = list(map(_read, sorted(path for home in homes for path in (home / FOLDER).glob("*.json"))))
-    shifts = [file for file in read if isinstance(file, Shift)]
-    left_out = [file for file in read if isinstance(file, Run)]
+    shifts = [file for file in read if isinstance(file, SavedShift)]
+    left_out = [file for file in read if isinstance(file, StoredRun)]
     about = {problem: [shift for shift in shifts if shift.is_about(problem)] for problem in problems}
     families: dict[str, list[Problem]] = {}
     for problem in problems:
@@ -135,38 +135,40 @@ def shift_studies(sweep: Sweep) -> tuple[list[ShiftStudy], list[Run]]:
     ]
     used = {shift.path for fitting in about.values() for shift in fitting}
     cause = "no run has its data, data options, training domains and test domains"
-    return studies, left_out + [Run(shift.path, "unused", cause) for shift in shifts if shift.path not in used]
+    return studies, left_out + [StoredRun(shift.path, "unused", cause) for shift in shifts if shift.path not in used]
 
 
-def _read(path: Path) -> Shift | Run:
+def _read(path: Path) -> SavedShift | StoredRun:
     try:
         content = files.read_object(path, "format")
         if content["format"] != FORMAT:
-            return Run(path, DAMAGED, f"it has format {content['format']}, and this version reads format {FORMAT}")
-        return Shift.model_validate(content | {"path": path})
+            return StoredRun(
+                path, DAMAGED, f"it has format {content['format']}, and this version reads format {FORMAT}"
+            )
+        return SavedShift.model_validate(content | {"path": path})
     except files.Damaged as error:
-        return Run(path, DAMAGED, error.finding.replace(str(path), "it"))
+        return StoredRun(path, DAMAGED, error.finding.replace(str(path), "it"))
     except ValidationError as error:
-        return Run(path, DAMAGED, in_brief(error))
+        return StoredRun(path, DAMAGED, in_brief(error))
     except RecursionError as error:
-        return Run(path, DAMAGED, str(error))
+        return StoredRun(path, DAMAGED, str(error))
 
 
-def _home(sweep: Sweep, problem: Problem) -> Path:
+def _home(sweep: Results, problem: Problem) -> Path:
     """The FolderName of a problem's runs, unless that is above the folder that is reported on."""
     setting = problem.settings[0][1].folder.parts[len(sweep.folder.parts) :]
     return sweep.folder.joinpath(*setting[: 1 - DEPTH_OF_A_RUN])
 
 
-def _splits(sweep: Sweep, problem: Problem, shifts: list[Shift], features: str | None) -> Iterator[Split]:
+def _splits(sweep: Results, problem: Problem, shifts: list[SavedShift], features: str | None) -> Iterator[DomainSplit]:
     fitting = [shift for shift in shifts if shift.features == features]
     if not any(len(shift.test_domains) == len(problem.test_domains) for shift in fitting):
-        yield Split(problem, problem.test_domains, problem.methods, None, _command(sweep, problem, features))
+        yield DomainSplit(problem, problem.test_domains, problem.methods, None, _command(sweep, problem, features))
     for shift in fitting:
-        yield Split(problem, shift.test_domains, problem.methods, shift, "")
+        yield DomainSplit(problem, shift.test_domains, problem.methods, shift, "")
 
 
-def _command(sweep: Sweep, problem: Problem, features: str | None) -> str:
+def _command(sweep: Results, problem: Problem, features: str | None) -> str:
     config = problem.config
     lists = {name: config[name] or ",".join(getattr(problem, name)) for name in ("train_domains", "test_domains")}
     words = ["python", "-m", "pcngd", "shift", config["Dataset"], config.get("data_path") or config["DataFolder"]]
@@ -179,7 +181,7 @@ def _command(sweep: Sweep, problem: Problem, features: str | None) -> str:
     return shlex.join(words)
 
 
-def _each_once(splits: list[Split]) -> list[Split]:
+def _each_once(splits: list[DomainSplit]) -> list[DomainSplit]:
     """Where several problems hold a file's test domains, a method counts once: from the one with the fewest others."""
     seen = set()
     kept = {}

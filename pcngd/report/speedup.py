@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pcngd.report import labels
-from pcngd.report.problems import Method, Problem, Setting
+from pcngd.report.problems import ComparedMethod, Problem, Setting
 from pcngd.report.results import SELECTION_SCORE
-from pcngd.report.sweep import Sweep
+from pcngd.report.sweep import Results
 
-Family = list[tuple[Problem, Method, int]]  # each with its H
+Family = list[tuple[Problem, ComparedMethod, int]]  # each with its H
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Speedup:
         return f"{base} has {self.goal} at step 0; raise --threshold."
 
 
-def speedups(sweep: Sweep) -> list[Speedup]:
+def speedups(sweep: Results) -> list[Speedup]:
     """One for each rule that ran with several K or H. The steps are τ."""
     families: dict[object, Family] = {}
     for problem in sweep.problems:
@@ -84,7 +84,7 @@ def _speedup(name: str, slug: str, family: Family) -> Speedup:
     return Speedup(name, slug, f"a test macro recall of {family[0][0].threshold:g}", points)
 
 
-def _fastest_on_validation(method: Method) -> Setting | None:
+def _fastest_on_validation(method: ComparedMethod) -> Setting | None:
     """The LR that ends highest is seldom the one that gets there first. A tie goes to the higher score."""
 
     def slowness(setting: Setting) -> tuple[float, float, bool]:
@@ -93,7 +93,7 @@ def _fastest_on_validation(method: Method) -> Setting | None:
     return min(method.candidates, key=slowness, default=None)
 
 
-def _rule(method: Method) -> str:
+def _rule(method: ComparedMethod) -> str:
     """Its name without H."""
     work = [option for option in method.options if option.startswith("local steps ")]
     return labels.method_name(method.algorithm, method.options, without=work)

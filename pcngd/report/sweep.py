@@ -12,18 +12,18 @@ from pcngd.report import grouping, labels, leave_one_out
 from pcngd.report.metrics import TEST_DOMAINS
 from pcngd.report.problems import Problem
 from pcngd.report.results import LEAVE_ONE_OUT, NO_VALIDATION, ORACLE, VALIDATION, Selection
-from pcngd.report.runs import DEPTH_OF_A_RUN, LEFT_BEHIND, TRIAL, Run, has_validation, read_runs
+from pcngd.report.runs import DEPTH_OF_A_RUN, LEFT_BEHIND, TRIAL, StoredRun, has_validation, read_runs
 from pcngd.report.selection import selected
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Results:
     folder: Path
     problems: list[Problem]
-    runs: list[Run]  # all that were found or planned
+    runs: list[StoredRun]  # all that were found or planned
 
     @property
-    def left_out(self) -> list[Run]:
+    def left_out(self) -> list[StoredRun]:
         return sorted((run for run in self.runs if run.cause), key=lambda run: _natural(str(run.folder)))
 
     @property
@@ -59,7 +59,7 @@ def load(
     leave_one_out: bool = False,
     tuned: Iterable[str] = (),
     reference: str | None = None,
-) -> Sweep:
+) -> Results:
     """Reads every run below `folder`. The other arguments are the options of `python -m pcngd report`."""
     root = Path(folder)
     if not root.is_dir():
@@ -79,10 +79,10 @@ def load(
     problems = _problems(root, runs, threshold, on_domains)
     if reference is not None:
         _set_reference(problems, reference)
-    return Sweep(root, problems, runs)
+    return Results(root, problems, runs)
 
 
-def _problems(root: Path, runs: list[Run], threshold: float | None, on_domains: Selection) -> list[Problem]:
+def _problems(root: Path, runs: list[StoredRun], threshold: float | None, on_domains: Selection) -> list[Problem]:
     current = [run for run in runs if run.config and run.state != LEFT_BEHIND]
     auxiliaries = leave_one_out.Auxiliaries(current)
     compared = [run for run in current if leave_one_out.FOLDER not in _folders_above(run, root)]
@@ -106,7 +106,7 @@ def _problems(root: Path, runs: list[Run], threshold: float | None, on_domains: 
     return problems
 
 
-def _problem(runs: list[Run], threshold: float | None, on_domains: Selection) -> Problem:
+def _problem(runs: list[StoredRun], threshold: float | None, on_domains: Selection) -> Problem:
     config = runs[0].config
     selection = VALIDATION if has_validation(config) else NO_VALIDATION
     if TEST_DOMAINS in config:
@@ -125,7 +125,7 @@ def _set_reference(problems: list[Problem], reference: str) -> None:
         problem.named_reference = problem.methods_by_name.get(name)
 
 
-def _folders_above(run: Run, root: Path) -> tuple[str, ...]:
+def _folders_above(run: StoredRun, root: Path) -> tuple[str, ...]:
     return run.folder.relative_to(root).parts[:-DEPTH_OF_A_RUN]
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from pcngd.report.cautions import pair_caution, setting_cautions
 from pcngd.report.comparisons import Across
 from pcngd.report.labels import tuned_names
-from pcngd.report.problems import Method, Problem
+from pcngd.report.problems import ComparedMethod, Problem
 from pcngd.report.results import (
     CHOSEN,
     CLIENT_SCORES,
@@ -27,7 +27,7 @@ from pcngd.report.results import (
 from pcngd.report.runs import STOPPED_EARLY
 from pcngd.report.shifts import SHIFTS
 from pcngd.report.statistics import Array, Estimate, band
-from pcngd.report.sweep import Sweep
+from pcngd.report.sweep import Results
 
 Row = dict[str, Any]
 # These files are always written, with these columns if they have no row.
@@ -41,7 +41,7 @@ ALWAYS = {
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def tables(sweep: Sweep, across: Across) -> dict[str, bytes | None]:
+def tables(sweep: Results, across: Across) -> dict[str, bytes | None]:
     """Each file's content, or None for a file that does not apply."""
     left_out = [(sweep.relative(run.folder), run.state, run.cause) for run in sweep.left_out + across.left_out]
     frames = {
@@ -59,7 +59,7 @@ def tables(sweep: Sweep, across: Across) -> dict[str, bytes | None]:
     return {name: _as_csv(frame, ALWAYS.get(name, [])) for name, frame in frames.items()}
 
 
-def runs_table(sweep: Sweep) -> pd.DataFrame:
+def runs_table(sweep: Results) -> pd.DataFrame:
     """runs.csv: a row for each run that counts."""
     return _joined(_runs(sweep, problem) for problem in sweep.problems).infer_objects()
 
@@ -85,7 +85,7 @@ def _identity(problem: Problem, runs: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([names, tuned, runs[["best", "best_shifted", "fewer_replicas"]].astype(int)], axis=1)
 
 
-def _summary(sweep: Sweep, problem: Problem) -> pd.DataFrame:
+def _summary(sweep: Results, problem: Problem) -> pd.DataFrame:
     scores = _scores(problem)
     replicas = problem.runs[problem.runs["counts"]].groupby("setting")
     averaged = replicas[[*scores, *(CHOSEN + name for name in scores), *DROPS]]
@@ -120,7 +120,7 @@ def _summary(sweep: Sweep, problem: Problem) -> pd.DataFrame:
     return summary
 
 
-def _runs(sweep: Sweep, problem: Problem) -> pd.DataFrame:
+def _runs(sweep: Results, problem: Problem) -> pd.DataFrame:
     runs = problem.runs[problem.runs["counts"]]
     about = {name: problem.config[name] for name in ("Dataset", "Architecture", "imbalance")}
     if problem.clients:
@@ -178,7 +178,7 @@ def _pairs(problem: Problem) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=ALWAYS["pairs.csv"])
 
 
-def _classes(problem: Problem, method: Method) -> pd.DataFrame:
+def _classes(problem: Problem, method: ComparedMethod) -> pd.DataFrame:
     facts = {"training_examples": problem.counts}
     for split, counts in problem.copies.items():
         facts[f"{split}_copies"] = counts
@@ -191,7 +191,7 @@ def _classes(problem: Problem, method: Method) -> pd.DataFrame:
     return _members(problem, method, "class", problem.classes, facts, scores)
 
 
-def _clients(problem: Problem, method: Method) -> pd.DataFrame:
+def _clients(problem: Problem, method: ComparedMethod) -> pd.DataFrame:
     if not problem.clients:
         return pd.DataFrame()
     sizes = {"training_examples": problem.holdings.sum(1).astype(int)}
@@ -199,7 +199,7 @@ def _clients(problem: Problem, method: Method) -> pd.DataFrame:
     return _members(problem, method, "client", problem.clients, sizes, accuracies)
 
 
-def _domains(problem: Problem, method: Method) -> pd.DataFrame:
+def _domains(problem: Problem, method: ComparedMethod) -> pd.DataFrame:
     if not problem.test_domains:
         return pd.DataFrame()
     sides = {"side": ["train"] * len(problem.train_domains) + ["test"] * len(problem.test_domains)}
@@ -208,7 +208,12 @@ def _domains(problem: Problem, method: Method) -> pd.DataFrame:
 
 
 def _members(
-    problem: Problem, method: Method, noun: str, names: list[str], facts: dict[str, Any], scores: dict[str, Array]
+    problem: Problem,
+    method: ComparedMethod,
+    noun: str,
+    names: list[str],
+    facts: dict[str, Any],
+    scores: dict[str, Array],
 ) -> pd.DataFrame:
     """A row for each class, client or domain. `scores` are by replica and member."""
     columns: dict[str, Any] = {"problem": problem.name, "method": method.name, "number": range(len(names))}
@@ -226,7 +231,7 @@ def _ratios(across: Across) -> Iterator[Row]:
             yield {"comparison": study.name, "score": study.score, "method": method, **scores}
 
 
-def _speedups(sweep: Sweep, across: Across) -> Iterator[Row]:
+def _speedups(sweep: Results, across: Across) -> Iterator[Row]:
     for study in across.speedups:
         for point in study.points:
             yield {
@@ -241,7 +246,7 @@ def _speedups(sweep: Sweep, across: Across) -> Iterator[Row]:
             }
 
 
-def _shifts(sweep: Sweep, across: Across) -> Iterator[Row]:
+def _shifts(sweep: Results, across: Across) -> Iterator[Row]:
     for split in (split for study in across.shifts for split in study.splits):
         shift = split.shift
         about = _sides(split.problem.train_domains, split.test_domains)

@@ -2,7 +2,7 @@
 
 import math
 
-from pcngd.report.problems import Method, Setting
+from pcngd.report.problems import ComparedMethod, Setting
 from pcngd.report.statistics import Estimate
 
 UNDEFINED = "–"
@@ -59,7 +59,7 @@ def of_replicas(count: int, setting: Setting) -> str:
     return f" ({count} of {len(setting.runs)})" if 0 < count < len(setting.runs) else ""
 
 
-def rates_near_best(method: Method) -> str:
+def rates_near_best(method: ComparedMethod) -> str:
     low, high = method.rates_near_best
     if math.isnan(low):
         return UNDEFINED

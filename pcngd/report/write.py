@@ -15,13 +15,18 @@ from pcngd.report.figures.canvas import PAGE
 from pcngd.report.latex import latex_tables
 from pcngd.report.page import page
 from pcngd.report.parallel import map_in_processes
-from pcngd.report.sweep import Sweep
+from pcngd.report.sweep import Results
 from pcngd.report.tables import tables
 from pcngd.store.files import write_atomically
 
 
 def write_report(
-    sweep: Sweep, across: Across, figures: str = "all", jobs: int = 1, width: float = PAGE, with_baselines: bool = True
+    sweep: Results,
+    across: Across,
+    figures: str = "all",
+    jobs: int = 1,
+    width: float = PAGE,
+    with_baselines: bool = True,
 ) -> Path:
     """`figures` is all, overview or none. Returns the page's path. An earlier report stays until all is drawn."""
     folder = sweep.folder / "report"

@@ -114,9 +114,8 @@ def test_the_script_makes_the_missing_runs(tmp_path, capsys):
     recorder = tmp_path / "python"
     recorder.write_text('#!/bin/sh\nprintf "%s\\t" "$@"; echo\n')
     recorder.chmod(0o755)
-    for line in subprocess.check_output(
-        advice, shell=True, env=os.environ | {"PYTHON": recorder}, text=True
-    ).splitlines():
+    calls = subprocess.check_output(advice, shell=True, env=os.environ | {"PYTHON": recorder}, text=True)
+    for line in calls.splitlines():
         flag, module, *words = line.split("\t")[:-1]
         assert (flag, module, MainBlock.main(words)) == ("-m", "MainBlock", 0)
     sweep = load(tmp_path / "my runs", leave_one_out=True)

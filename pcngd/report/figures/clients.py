@@ -12,7 +12,7 @@ from pcngd.report.figures.looks import COLOURS, method_looks
 from pcngd.report.figures.results import dot_rows
 from pcngd.report.figures.scales import log_range, short
 from pcngd.report.metrics import BYTES, EPSILON
-from pcngd.report.problems import Method, Problem
+from pcngd.report.problems import ComparedMethod, Problem
 from pcngd.report.statistics import Array, mean_of_known
 
 MOST_NAMED = 20
@@ -102,7 +102,7 @@ def accuracy(problem: Problem) -> Figure | None:
     titles = ["All clients, at the last step", "The worst client"]
     figure, (by_rank, by_round) = method_canvas(problem, titles, labels, sharey=True)
     percents = np.linspace(0, 100, MOST_COLUMNS + 1)
-    for replicas, look in zip(values, method_looks(problem), strict=True):
+    for replicas, look in zip(values, method_looks(problem).values(), strict=True):
         known = [replica[~np.isnan(replica)] for replica in replicas]
         if ranked := [np.percentile(replica, percents, method="inverted_cdf") for replica in known if replica.size]:
             plot_band(by_rank, percents, np.array(ranked), look, shade(problem))
@@ -110,7 +110,7 @@ def accuracy(problem: Problem) -> Figure | None:
     return figure
 
 
-def _without(problem: Problem, shown: list[Method], what: str) -> str:
+def _without(problem: Problem, shown: list[ComparedMethod], what: str) -> str:
     others = [method.label for method in problem.methods if method not in shown]
     return f"No {what}: {'; '.join(others)}." if others else ""
 

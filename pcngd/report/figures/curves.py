@@ -11,7 +11,7 @@ from pcngd.report.figures.looks import Groups, class_groups, method_looks, nth_l
 from pcngd.report.figures.scales import log_y_axis, step_axis
 from pcngd.report.labels import counted
 from pcngd.report.metrics import FIRST_COSINES, PRECISIONS
-from pcngd.report.problems import Method, Problem
+from pcngd.report.problems import ComparedMethod, Problem
 from pcngd.report.statistics import Array, band, mean_of_known
 from pcngd.store.measures import RECALL_LEVELS, entry_names
 
@@ -34,23 +34,22 @@ def overview(problem: Problem) -> Figure:
 
 
 def macro_recall(problem: Problem) -> Figure:
-    against = {"step": "step", "seconds": "seconds of training"} if measured(problem, "seconds") else {"step": "step"}
-    labels = (list(against.values()), "test macro recall")
-    figure, panels = method_canvas(problem, [""] * len(against), labels, sharey=True)
-    for axes, key in zip(panels, against, strict=True):
-        plot_methods(axes, problem, "test/macro_recall", key)
+    labels = (["step", "seconds of training"], "test macro recall")
+    figure, (by_step, by_time) = method_canvas(problem, ["", ""], labels, sharey=True)
+    plot_methods(by_step, problem, "test/macro_recall")
+    plot_methods(by_time, problem, "test/macro_recall", "seconds")
     mark_threshold(figure, problem)
     return figure
 
 
 def precision_recall(problem: Problem) -> Figure | None:
-    precisions = [method.best.details(PRECISIONS) for method in problem.methods]
-    if all(values is None for values in precisions):
+    precisions = {method: method.best.details(PRECISIONS) for method in problem.methods}
+    if all(values is None for values in precisions.values()):
         return None
     rare = class_label(problem.classes, problem.rarest)
     figure, (axes,) = method_canvas(problem, [""], (f"test recall of class {rare}", "test precision"))
-    for values, look in zip(precisions, method_looks(problem), strict=True):
-        if values is not None:
+    for method, look in method_looks(problem).items():
+        if (values := precisions[method]) is not None:
             plot_band(axes, np.linspace(0, 1, RECALL_LEVELS), values, look, shade(problem))
     return figure
 
@@ -91,7 +90,7 @@ def own_measure(problem: Problem, key: str) -> Figure | None:
 
 
 def by_entry(
-    problem: Problem, curves: dict[Method, Array], groups: Groups, label: str, log: bool = False
+    problem: Problem, curves: dict[ComparedMethod, Array], groups: Groups, label: str, log: bool = False
 ) -> Figure | None:
     """A panel for each method, and in it a line for each group of a list's entries."""
     known = {}
@@ -102,7 +101,7 @@ def by_entry(
         return None
     singles = len(groups) < sum(len(members) for members, _ in groups.values()) <= MOST_SINGLE_LINES
     legend = [(name, look) for name, (_, look) in known.items()]
-    note = "Thin lines: single classes." if singles else ""
+    note = "The thin lines are single classes." if singles else ""
     size = (1.6, 1.9 if len(curves) <= 3 else 1.6)
     figure, panels = canvas([method.label for method in curves], ("step", label), note, legend, size, sharey=True)
     if log:
@@ -118,7 +117,7 @@ def by_entry(
     return figure
 
 
-def measured(problem: Problem, key: str) -> dict[Method, Array]:
+def measured(problem: Problem, key: str) -> dict[ComparedMethod, Array]:
     """The curves of those methods that have any value of it."""
     curves = {method: method.best.curves(key) for method in problem.methods}
     return {method: values for method, values in curves.items() if _is_known(values)}
@@ -129,7 +128,7 @@ def method_canvas(
     titles: Sequence[str],
     labels: tuple[str | Sequence[str], str],
     note: str = "",
-    methods: Sequence[Method] = (),
+    methods: Sequence[ComparedMethod] = (),
     sharey: bool = False,
 ) -> tuple[Figure, list[Axes]]:
     """Panels with a line for each method, or for each of `methods`."""
@@ -137,7 +136,9 @@ def method_canvas(
     return canvas(titles, labels, note, legend, (2.0, 2.1) if len(legend) <= 8 else (3.3, 2.8), sharey)
 
 
-def plot_methods(axes: Axes, problem: Problem, key: str, against: str = "step", methods: Sequence[Method] = ()) -> None:
+def plot_methods(
+    axes: Axes, problem: Problem, key: str, against: str = "step", methods: Sequence[ComparedMethod] = ()
+) -> None:
     """Against steps, or against another measure's mean. Steps and rounds get their own axis."""
     drawn = []
     for method, look in _looks(problem, methods).items():
@@ -170,7 +171,7 @@ def mark_threshold(figure: Figure, problem: Problem) -> None:
     """Only where the curves come near it, so that it does not stretch the axis."""
     low, high = figure.axes[0].get_ylim()
     if low < problem.threshold < high:
-        figure.set_label("Thin grey line: the threshold of τ.")
+        figure.set_label("The thin grey line is the threshold of τ.")
         for axes in figure.axes:
             axes.axhline(problem.threshold, color=GREY, linewidth=0.5)
 
@@ -180,8 +181,8 @@ def shade(problem: Problem) -> float:
     return min(0.18, 0.8 / len(problem.methods))
 
 
-def _looks(problem: Problem, methods: Sequence[Method]) -> dict[Method, Look]:
-    looks = dict(zip(problem.methods, method_looks(problem), strict=True))
+def _looks(problem: Problem, methods: Sequence[ComparedMethod]) -> dict[ComparedMethod, Look]:
+    looks = method_looks(problem)
     return {method: looks[method] for method in methods or problem.methods}
 
 

@@ -14,7 +14,7 @@ from pcngd.report.labels import counted
 from pcngd.report.metrics import MEAN_DOMAIN, WORST_DOMAIN
 from pcngd.report.problems import Problem
 from pcngd.report.results import LEFT_OUT_ACCURACY
-from pcngd.report.shifts import SHIFTS, Shift, ShiftStudy, Split
+from pcngd.report.shifts import SHIFTS, DomainSplit, SavedShift, ShiftStudy
 from pcngd.report.statistics import mean_of_known
 
 MOST_DOMAINS = 12  # of each side
@@ -22,7 +22,7 @@ MOST_ROWS = 3  # of panels
 BIN = 0.1
 MARKS: Look = {"linestyle": "", "alpha": 0.55, "markeredgewidth": 0}
 LINE: Look = {"marker": ""}
-Measured = list[tuple[Split, Shift]]
+Measured = list[tuple[DomainSplit, SavedShift]]
 
 
 def curves(problem: Problem) -> Figure:

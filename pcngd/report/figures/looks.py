@@ -6,7 +6,7 @@ import numpy as np
 
 from pcngd.report.figures.canvas import Look, class_label
 from pcngd.report.labels import counted
-from pcngd.report.problems import Method, Problem
+from pcngd.report.problems import ComparedMethod, Problem
 
 # Colour-blind readers tell these apart, and neighbours differ in lightness.
 COLOURS = ["#003f7f", "#e69f00", "#aa3377", "#56b4e9", "#009e73", "#555555", "#d55e00", "#999933"]
@@ -25,11 +25,11 @@ def nth_look(place: int) -> Look:
     }
 
 
-def method_looks(problem: Problem) -> list[Look]:
-    return looks_of(problem.methods)
+def method_looks(problem: Problem) -> dict[ComparedMethod, Look]:
+    return dict(zip(problem.methods, looks_of(problem.methods), strict=True))
 
 
-def looks_of(methods: Iterable[Method]) -> list[Look]:
+def looks_of(methods: Iterable[ComparedMethod]) -> list[Look]:
     """A rule keeps its look from one problem to the next, unless another method would share its colour."""
     orders: list[tuple[str, int]] = [(method.config["kind"], method.config["rule_order"]) for method in methods]
     places = [SWAPPED.get(order, order) if kind == "classes" else order for kind, order in orders]

@@ -38,7 +38,7 @@ def drop(problem: Problem) -> Figure | None:
     note = "A bar is the mean, and the dots are the replicas."
     figure, panels = _rows([method.label for method in problem.methods], measures, note)
     for axes, result in zip(panels, shown, strict=True):
-        for row, (method, look) in enumerate(zip(problem.methods, method_looks(problem), strict=True)):
+        for row, (method, look) in enumerate(method_looks(problem).items()):
             values = list(method.best.by_seed(result).values())
             axes.barh(row, method.best.estimate(result).mean, 0.6, color=look["color"], alpha=0.55)
             axes.plot(values, [row] * len(values), ".", color=INK, clip_on=False)
@@ -55,8 +55,8 @@ def tau(problem: Problem) -> Figure | None:
     labels = [f"{method.label} ({method.best.reached_tau} of {len(method.best.runs)})" for method in problem.methods]
     note = "The marks are the replicas, and the bar is their median. The brackets say how many got there."
     figure, (axes,) = _rows(labels, [f"steps to macro recall {problem.threshold:g}"], note)
-    for row, (method, reached, look) in enumerate(zip(problem.methods, taus, method_looks(problem), strict=True)):
-        axes.plot(reached, [row] * len(reached), **look | DOTS)
+    for row, (method, look) in enumerate(method_looks(problem).items()):
+        axes.plot(taus[row], [row] * len(taus[row]), **look | DOTS)
         if math.isfinite(method.best.median("tau")):
             axes.plot(method.best.median("tau"), row, "|", color=INK, markersize=11, markeredgewidth=1.3)
     if every.all():
@@ -95,7 +95,7 @@ def differences(problem: Problem) -> Figure | None:
 
 def dot_rows(problem: Problem, labels: Sequence[str], measure: str, values: Sequence[Array], note: str) -> Figure:
     """A mark for each method in each row. `values` are by method, replica and row."""
-    looks: list[Look] = [dict(look, linestyle="") for look in method_looks(problem)]
+    looks: list[Look] = [dict(look, linestyle="") for look in method_looks(problem).values()]
     legend = [(method.label, look) for method, look in zip(problem.methods, looks, strict=True)]
     figure, (axes,) = _rows(labels, [measure], note, legend)
     offsets = np.linspace(-0.5, 0.5, len(looks) + 2)[1:-1]

@@ -23,7 +23,8 @@ def step_axis(axes: Axes, steps: Array) -> None:
         return
     axes.set_xscale("symlog", linthresh=1, linscale=0.4)
     ticks = [0, *(10**power for power in range(int(math.log10(last)) + 1))]
-    ticks += [int(last)] if last >= 4 * ticks[-1] else []
+    if last >= 4 * ticks[-1]:
+        ticks.append(int(last))
     axes.set_xticks(ticks, [short(tick) for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xlim(-0.1, last * 1.1)
@@ -52,9 +53,9 @@ def log_axis(axes: Axes, which: Literal["x", "y"], low: float, high: float, nonp
         if len(ticks) >= 3:
             break
     ticks = ticks[:: math.ceil(len(ticks) / 5) or 1]
-    (axes.set_xscale if which == "x" else axes.set_yscale)("log", nonpositive=nonpositive)
+    getattr(axes, f"set_{which}scale")("log", nonpositive=nonpositive)
     axes.set(**{f"{which}lim": (low, high)})
-    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis = getattr(axes, f"{which}axis")
     axis.set_ticks(ticks, [short(tick) for tick in ticks])
     axis.set_minor_locator(NullLocator())
 

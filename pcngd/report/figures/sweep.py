@@ -11,7 +11,7 @@ from pcngd.report.figures.canvas import GREY, INK, Look, canvas
 from pcngd.report.figures.looks import method_looks, nth_look
 from pcngd.report.figures.scales import short
 from pcngd.report.labels import in_words, varying
-from pcngd.report.problems import Method, Problem, Setting
+from pcngd.report.problems import ComparedMethod, Problem, Setting
 from pcngd.report.results import NO_VALIDATION, SELECTION_SCORE, VALIDATION
 from pcngd.report.statistics import Estimate, estimate
 
@@ -24,7 +24,7 @@ MOST_IN_A_PANEL = 8
 
 
 @dataclass(frozen=True)
-class Point:
+class TriedValue:
     value: float  # of the axis' setting; a rule's own may be text
     score: Estimate
     is_best: bool
@@ -32,7 +32,7 @@ class Point:
     diverged: bool
 
 
-Lines = dict[str, list[Point]]  # by label
+Lines = dict[str, list[TriedValue]]  # by label
 
 
 def sweep(problem: Problem) -> Figure | None:
@@ -49,7 +49,7 @@ def sweep(problem: Problem) -> Figure | None:
         titles = [""]
         axis_names = ["LR"]
         shown = [{method.label: lines[""] for method, lines in by_method.items()}]
-        looks = dict(zip((method.label for method in problem.methods), method_looks(problem), strict=True))
+        looks = {method.label: look for method, look in method_looks(problem).items()}
     else:
         titles = [method.label for method in methods]
         axis_names = [varied[0] for varied in names.values()]
@@ -74,13 +74,13 @@ def sweep(problem: Problem) -> Figure | None:
     return figure
 
 
-def _lines(method: Method, names: list[str]) -> Lines:
+def _lines(method: ComparedMethod, names: list[str]) -> Lines:
     """The first of the names is the axis."""
     lines: Lines = {}
     for setting in method.settings:
         trials = [] if setting.runs else setting.trials
         has_diverged = any(trial.diverged_at is not None for trial in trials)
-        point = Point(
+        point = TriedValue(
             value=setting.tuned.get(names[0], setting.tuned["LR"]),  # a rate that is not given is LR
             score=_score(method, setting),
             is_best=setting.is_best,
@@ -92,7 +92,7 @@ def _lines(method: Method, names: list[str]) -> Lines:
     return lines
 
 
-def _score(method: Method, setting: Setting) -> Estimate:
+def _score(method: ComparedMethod, setting: Setting) -> Estimate:
     """Beside trials, the winner too is shown on their first seed alone."""
     on_replicas = estimate([]) if setting.diverged and not setting.competes else setting.estimate(SELECTION_SCORE)
     if method.selection.key != VALIDATION.key:
