@@ -202,7 +202,8 @@ def release_freed_memory() -> None:
 def keep_freed_memory() -> None:
     """By default glibc gives large blocks back to the kernel, and every step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold = -1
+        mmap_threshold = -3
         for option in (trim_threshold, mmap_threshold):
             ctypes.CDLL(None).mallopt(option, 2**30)
 

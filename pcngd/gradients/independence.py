@@ -137,7 +137,8 @@ def sample_is_independent(losses_of: Losses, parameters: Sequence[Tensor], ids: 
 
     Call it within `trial`.
     """
-    order, size = ids.argsort(stable=True), min(max(3, max_rows), SAMPLE, len(ids))
+    order = ids.argsort(stable=True)
+    size = min(max(3, max_rows), SAMPLE, len(ids))
     both_ends = torch.cat([order[: size - size // 2], order[len(ids) - size // 2 :]])
     spread = order[torch.linspace(0, len(ids) - 1, size, device=ids.device).round().long()].roll(1)
     mode: Any = _get_current_dispatch_mode()
@@ -152,8 +153,11 @@ def sample_is_independent(losses_of: Losses, parameters: Sequence[Tensor], ids: 
 def _adds_up(rows: Tensor, losses_of: Losses, parameters: Sequence[Tensor], mode: WithoutChance) -> bool:
     weights = torch.arange(1, len(rows) + 1, device=parameters[0].device)
     losses = losses_of(rows)
-    together, apart, losses_apart = gradient_of(losses, parameters, weights), Gradient(), losses.detach().clone()
-    places, cut = torch.arange(len(rows), device=rows.device).flip(0), 1 if len(rows) < 5 else 2
+    together = gradient_of(losses, parameters, weights)
+    apart = Gradient()
+    losses_apart = losses.detach().clone()
+    places = torch.arange(len(rows), device=rows.device).flip(0)
+    cut = 1 if len(rows) < 5 else 2
     for part in (places[:cut], places[cut:]):
         some = losses_of(rows[part])
         losses_apart[part] = some.detach()

@@ -14,7 +14,8 @@ COLUMNS_AT_ONCE = 2**14
 
 class GradientMatrix:
     def __init__(self, rows: Tensor, parameters: Sequence[Tensor]) -> None:
-        self.rows, self.parameters = rows, parameters
+        self.rows = rows
+        self.parameters = parameters
         self.norms = row_products(rows, rows).sqrt()
 
     def weighted_sum(self, weights: Tensor) -> Gradient:

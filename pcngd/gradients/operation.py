@@ -140,7 +140,8 @@ class Operation:
         """Autocast's copy of a weight has the weight's own gradient."""
         while type(edge[0]).__name__ == "ToCopyBackward0" and edge[0] not in self.watch.hooked:
             source: Any = edge[0].next_functions[0]
-            before, after = _metadata(source), _metadata(edge)
+            before = _metadata(source)
+            after = _metadata(edge)
             if before.device != after.device or before.dtype.is_complex:
                 break
             edge = source

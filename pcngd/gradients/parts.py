@@ -24,9 +24,9 @@ from pcngd.gradients.slowdown import with_checkpointing_explained
 from pcngd.gradients.terms import PerExample, Squares, Term
 from pcngd.gradients.trace import Trace
 
-# Group gradients that are found again on demand are made this many workspaces at a time, and kept if one go does it.
+# The slow way computes its group gradients this many workspaces at a time, and keeps them if they all fit.
 WORKSPACES_FOR_A_LOOP = 8
-# Their Gram matrix needs every two such chunks at once, so these chunks are larger. In numbers.
+# For a Gram matrix every chunk of groups must meet every other, so its chunks are larger: this many numbers.
 GRAM_NUMBERS = 2**26
 
 

@@ -37,7 +37,8 @@ def lstm_cell(from_input: Tensor, state: State, weight: Tensor, bias: Tensor | N
 def gru_cell(from_input: Tensor, state: State, weight: Tensor, bias: Tensor | None) -> State:
     from_hidden = state[0] @ weight if bias is None else bias.addmm(state[0], weight)
     sizes = [2 * len(weight), len(weight)]
-    (input_gates, input_part), (hidden_gates, hidden_part) = from_input.split(sizes, 1), from_hidden.split(sizes, 1)
+    input_gates, input_part = from_input.split(sizes, 1)
+    hidden_gates, hidden_part = from_hidden.split(sizes, 1)
     reset, update = (input_gates + hidden_gates).sigmoid().chunk(2, 1)
     candidate = torch.addcmul(input_part, reset, hidden_part).tanh()
     return (torch.addcmul(candidate, update, state[0] - candidate),)
@@ -99,8 +100,9 @@ def unrolled(
         outputs = []
         for direction in range(directions):
             index = layer * directions + direction
-            own = weights[index * each : (index + 1) * each]
-            output, states[index] = _one_direction(cell, sequence, states[index], own, has_biases, direction == 1)
+            its_weights = weights[index * each : (index + 1) * each]
+            backwards = direction == 1
+            output, states[index] = _one_direction(cell, sequence, states[index], its_weights, has_biases, backwards)
             outputs.append(output)
         sequence = torch.cat(outputs, 2) if bidirectional else outputs[0]
     return sequence.transpose(0, 1) if batch_first else sequence, *map(torch.stack, zip(*states, strict=True))
@@ -111,9 +113,12 @@ def _one_direction(
 ) -> tuple[Tensor, State]:
     input_bias, hidden_bias = weights[2:4] if has_biases else (None, None)
     if input_bias is not None and hidden_bias is not None and cell is not gru_cell:
-        input_bias, hidden_bias = input_bias + hidden_bias, None  # once, and not at each step
+        input_bias = input_bias + hidden_bias  # once, and not at each step
+        hidden_bias = None
     projection = weights[-1] if len(weights) % 2 else None
-    steps, hidden_weight, outputs = F.linear(sequence, weights[0], input_bias).unbind(), weights[1].t(), []
+    steps = F.linear(sequence, weights[0], input_bias).unbind()
+    hidden_weight = weights[1].t()
+    outputs = []
     for from_input in reversed(steps) if backwards else steps:
         state = cell(from_input, state, hidden_weight, hidden_bias)
         if projection is not None:

@@ -37,7 +37,7 @@ class Term(ABC):
 
     @abstractmethod
     def gram(self, without_ghosts: bool) -> Tensor:
-        """The inner products of every two groups' gradients. Without ghosts, they keep their digits if terms cancel."""
+        """The inner products of every two groups' gradients. Without ghost norms, they survive cancellation."""
 
     @abstractmethod
     def stack(self, groups: range) -> Tensor:

@@ -99,7 +99,8 @@ def examine(model: nn.Module, sample: Tensor, name: str, classes: int) -> Anatom
 def couples_examples(model: nn.Module, sample: Tensor) -> bool:
     if independence.has_batch_norm_in_training(model) or sample.is_meta:
         return independence.has_batch_norm_in_training(model)
-    inputs, groups = torch.cat([sample, 1 - 2 * sample]), torch.arange(2 * len(sample)) % 2
+    inputs = torch.cat([sample, 1 - 2 * sample])
+    groups = torch.arange(2 * len(sample)) % 2
 
     def losses_of(rows: Tensor) -> Tensor:
         logits = model(inputs[rows])

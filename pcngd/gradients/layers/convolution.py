@@ -19,13 +19,15 @@ from pcngd.gradients.products import Factors, Product
 from pcngd.gradients.terms import PerExample, Term
 
 # Torch's own kernel beats products over patches only on large maps, and on a CPU only with few channels.
-SMALL_MAP, MANY_CHANNELS = 64, 64
+SMALL_MAP = 64
+MANY_CHANNELS = 64
 # Multiply-adds that repay the fixed cost of one call of that kernel. A depthwise one is ten times dearer.
 WORTH_A_CALL = 3e7
 # That kernel takes channels this many at a time, and wastes what a layer lacks.
 VECTOR_WIDTH = 8
 # A depthwise gradient goes position by position on a map this small. The kernel is quick up to this many taps.
-TINY_MAP, FEW_TAPS = 4, 9
+TINY_MAP = 4
+FEW_TAPS = 9
 
 
 @dataclass(frozen=True)
@@ -117,20 +119,25 @@ def weight_term(inputs: Tensor, grad_outputs: Tensor, geometry: Geometry, axis: 
 
 def depthwise_by_image(inputs: Tensor, grad_outputs: Tensor, geometry: Geometry) -> Tensor:
     """Each image's gradient is its map, convolved with its own `grad_output` as the kernel."""
-    (images, channels, *input_size), output_size = inputs.shape, grad_outputs.shape[2:]
+    images, channels, *input_size = inputs.shape
+    output_size = grad_outputs.shape[2:]
     taps = geometry.live_taps(input_size, output_size)
-    margins, counts = geometry.margins(taps, input_size, output_size), list(map(len, taps))
+    margins = geometry.margins(taps, input_size, output_size)
+    counts = list(map(len, taps))
     if prod(output_size) <= TINY_MAP and not costs_for(inputs).is_gpu:
         windows = _windows(F.pad(inputs.movedim(1, -1), (0, 0, *margins)), output_size, counts, geometry)
-        kernels, grads = inputs.new_zeros(images, *counts, channels), grad_outputs.movedim(1, -1)
+        kernels = inputs.new_zeros(images, *counts, channels)
+        grads = grad_outputs.movedim(1, -1)
         for position in product(*map(range, output_size)):
             at: Any = (slice(None), *position)
             kernels.addcmul_(windows[at], grads[at].view(images, *[1] * len(taps), channels))
         return geometry.with_dead_taps(kernels, taps)
     padding = margins[-2::-2]
     if margins[::2] != margins[1::2] or min(padding) < 0:
-        inputs, padding = F.pad(inputs, margins), [0] * len(taps)
-    planes, filters = inputs.flatten(0, 1)[None], grad_outputs.flatten(0, 1)[:, None]
+        inputs = F.pad(inputs, margins)
+        padding = [0] * len(taps)
+    planes = inputs.flatten(0, 1)[None]
+    filters = grad_outputs.flatten(0, 1)[:, None]
     kernels = torch.convolution(
         planes, filters, None, geometry.dilation, padding, geometry.stride, False, [0] * len(taps), images * channels
     )
@@ -141,8 +148,11 @@ class ConvolutionFactors(Factors):
     """Maps are held as (example, image, position…, channel), and patches as (tap…, channel)."""
 
     def __init__(self, inputs: Tensor, grad_outputs: Tensor, geometry: Geometry) -> None:
-        self.inputs, self.grad_outputs, self.geometry = inputs, grad_outputs, geometry
-        input_size, self.output_size = inputs.shape[2:-1], grad_outputs.shape[2:-1]
+        self.inputs = inputs
+        self.grad_outputs = grad_outputs
+        self.geometry = geometry
+        input_size = inputs.shape[2:-1]
+        self.output_size = grad_outputs.shape[2:-1]
         self.positions = prod(grad_outputs.shape[1:-1])
         self.has_ghost_norm = geometry.channel_groups == 1
         self.fan_out, self.channels = geometry.weight_shape[:2]

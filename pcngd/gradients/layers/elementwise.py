@@ -47,7 +47,8 @@ def elementwise(*derivatives: Derivative | None) -> Rule:
 
 def repeat(op: Operation, index: int) -> Flow:
     """Repeating (a, b) is expanding (1, a, 1, b)."""
-    shape, times = op.input_shape(0), op.argument("repeats")
+    shape = op.input_shape(0)
+    times = op.argument("repeats")
     padded = [1] * (len(times) - len(shape)) + shape
     expanded = [size for pair in zip(times, padded, strict=True) for size in pair]
     axis = axis_of(expanded, op.stride, op.examples)
@@ -57,7 +58,7 @@ def repeat(op: Operation, index: int) -> Flow:
         return Axis(axis.dim // 2, axis.run).stride(padded)
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> PerExample:
-        sums = per_example(grad.reshape(expanded), axis, [size for one in padded for size in (1, one)], groups)
+        sums = per_example(grad.reshape(expanded), axis, [size for length in padded for size in (1, length)], groups)
         return PerExample(sums.rows, shape, groups)
 
     return op.shared(0, term)
@@ -84,7 +85,8 @@ def _divide(op: Operation, index: int) -> Flow:
 
 
 def _exponent(grad: Tensor, saved: Any) -> Tensor:
-    base, exponent = saved["self"], saved["exponent"]
+    base = saved["self"]
+    exponent = saved["exponent"]
     return grad * (saved["result"] * base.log()).masked_fill_((base == 0) & (exponent >= 0), 0)
 
 

@@ -14,7 +14,9 @@ from pcngd.gradients.operation import Axis, Flow, Operation, Rule, is_leaf, sign
 from pcngd.gradients.precision import squared_norms, upcast
 from pcngd.gradients.terms import Squares, Term
 
-SUM, MEAN = 0, 1  # EmbeddingBag's modes
+# EmbeddingBag's modes.
+SUM = 0
+MEAN = 1
 
 
 class Lookups(Term):
@@ -104,7 +106,8 @@ def ids_along(axis: Axis, shape: Sequence[int], groups: Groups) -> Tensor:
 
 def table_rows(op: Operation, name: str, padding: int = -1, sparse: bool = False) -> Flow:
     """`table[tokens]`, where autograd saved the tokens under `name`."""
-    shape, axis = op.input_shape(0), op.axis
+    shape = op.input_shape(0)
+    axis = op.axis
     if axis.dim > len(op.shape) - len(shape) or op.is_complex():
         return None
 
@@ -122,15 +125,20 @@ def embedding(op: Operation, index: int) -> Flow:
 
 
 def embedding_bag(op: Operation, index: int) -> Flow:
-    mode, axis = op.argument("mode"), op.axis
+    mode = op.argument("mode")
+    axis = op.axis
     if index or axis.dim or mode not in (SUM, MEAN) or op.argument("scale_grad_by_freq"):
         return None
-    shape, padding, sparse = op.input_shape(0), signed(op.argument("padding_idx")), op.argument("sparse")
+    shape = op.input_shape(0)
+    padding = signed(op.argument("padding_idx"))
+    sparse = op.argument("sparse")
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
-        tokens, offsets = saved["indices"], saved["offsets"]
+        tokens = saved["indices"]
+        offsets = saved["offsets"]
         bags = torch.searchsorted(offsets, torch.arange(len(tokens), device=grad.device), right=True) - 1
-        bags, is_used = bags.clamp(max=len(grad) - 1), (bags < len(grad)) & (tokens != padding)
+        is_used = (bags < len(grad)) & (tokens != padding)
+        bags = bags.clamp(max=len(grad) - 1)
         scales = is_used.to(grad.dtype)
         if mode == MEAN:
             scales = scales / grad.new_zeros(len(grad)).index_add_(0, bags, scales).clamp(min=1)[bags]
@@ -145,7 +153,7 @@ def embedding_bag(op: Operation, index: int) -> Flow:
 def indexing(op: Operation, index: int) -> Flow:
     if is_leaf(op.edges[0][0]):
         first, *others = op.argument("indices")
-        if first is not None and first.dtype in (torch.int32, torch.int64) and all(one is None for one in others):
+        if first is not None and first.dtype in (torch.int32, torch.int64) and all(index is None for index in others):
             return table_rows(op, "indices")
     return shapes.indexing(op, index)
 

@@ -20,8 +20,12 @@ from pcngd.gradients.terms import PerExample, Term
 class LinearFactors(Factors):
     def __init__(self, inputs: Tensor, grad_outputs: Tensor, shape: Sequence[int]) -> None:
         """Both are (example, position, feature). `shape` is the weight's, with the output's features first."""
-        self.inputs, self.grad_outputs, self.shape = inputs, grad_outputs, shape
-        self.positions, self.fan_in, self.fan_out = inputs.shape[1], inputs.shape[2], grad_outputs.shape[2]
+        self.inputs = inputs
+        self.grad_outputs = grad_outputs
+        self.shape = shape
+        self.positions = inputs.shape[1]
+        self.fan_in = inputs.shape[2]
+        self.fan_out = grad_outputs.shape[2]
 
     def to_weight(self, gradients: Tensor) -> Tensor:
         return gradients.view(*gradients.shape[:-2], *self.shape)
@@ -37,17 +41,20 @@ class LinearFactors(Factors):
 
 def product(names: tuple[str, str], op: Operation, index: int, has_alpha: bool = False) -> Flow:
     """left @ right, of matrices or stacks of them. `names` are those under which autograd saved the two."""
-    ndim, dim = len(op.shape), op.axis.dim
+    ndim = len(op.shape)
+    dim = op.axis.dim
     is_left = index == has_alpha
     if dim != ndim - 2 + is_left:
         return op.along(index, dim)
     if op.is_complex():
         return None
-    edge, is_transposed = op.before_casts(op.edges[index]), False
+    edge = op.before_casts(op.edges[index])
+    is_transposed = False
     if ndim == 2 and stem_of(type(edge[0])) in TRANSPOSES and edge[0] not in op.watch.hooked:
         is_transposed = permutation_of(edge[0], 2) == [1, 0]
         edge = op.before_casts(edge[0].next_functions[0])  # type: ignore[arg-type]
-    shape, axis = op.shapes[edge[0]][edge[1]], op.axis
+    shape = op.shapes[edge[0]][edge[1]]
+    axis = op.axis
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
         other = saved[names[is_left]].to_dense()
@@ -73,7 +80,8 @@ def product_with_bias(names: tuple[str, str], op: Operation, index: int) -> Flow
 def matrix_times_vector(op: Operation, index: int) -> Flow:
     if index == 0:
         return op.along(0, 0)
-    shape, axis = op.input_shape(1), Axis(0, op.axis.run)
+    shape = op.input_shape(1)
+    axis = Axis(0, op.axis.run)
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
         rows = axis.by_example(upcast(saved["self"].to_dense()) * grad[:, None], len(groups.ids))

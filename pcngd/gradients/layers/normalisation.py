@@ -22,7 +22,8 @@ def channel_sums(maps: Tensor) -> Tensor:
 
 
 def channel_bias(op: Operation, index: int) -> Flow:
-    axis, channels = op.axis, op.shape[1:2]
+    axis = op.axis
+    channels = op.shape[1:2]
     return op.shared(index, lambda grad, saved, groups: per_example(_summed_once(grad, saved), axis, channels, groups))
 
 
@@ -107,7 +108,8 @@ def batch_norm(op: Operation, index: int) -> Flow:
         return None
     if index == 2:
         return channel_bias(op, index)
-    axis, channels = op.axis, op.shape[1:2]
+    axis = op.axis
+    channels = op.shape[1:2]
 
     def term(grad: Tensor, saved: Any, groups: Groups) -> Term:
         mean, inverse_deviation = _statistics(saved)

@@ -24,8 +24,10 @@ def permutation_of(node: Any, ndim: int) -> list[int]:
         return [signed(dim) % ndim for dim in node._saved_dims]
     if not hasattr(node, "_saved_dim0"):
         return dims[::-1]
-    first, second = signed(node._saved_dim0), signed(node._saved_dim1)
-    dims[first], dims[second] = second, first
+    first = signed(node._saved_dim0)
+    second = signed(node._saved_dim1)
+    dims[first] = second
+    dims[second] = first
     return dims
 
 
