@@ -20,7 +20,7 @@ from benchmarks.measuring import CutOff, hardware, seconds, time_limit
 from benchmarks.tables import markdown
 from pcngd.machine import keep_freed_memory
 
-ROUNDS = 3
+ROUNDS = 7
 CUT_OFF = 15  # seconds: a peer is stopped there, and shown as a bound
 MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 12}
 # Each model with its number of classes, and of examples in a class.

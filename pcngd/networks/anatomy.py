@@ -16,10 +16,10 @@ from pcngd.gradients.recurrent import without_cudnn_recurrence
 CPU_ACTIVATIONS = 2**25
 GPU_ACTIVATIONS = 2**28
 # What the engine adds to a plain step on a CPU, and what one more pass adds, in multiply-adds of a forward pass.
-ENGINE_FIXED = 1e8
-ENGINE_SHARE = 0.15
+ENGINE_FIXED = 1.5e8
+ENGINE_SHARE = 0.05
 PASS_FIXED = 3e7
-PASS_PER_PARAMETER = 80
+PASS_PER_PARAMETER = 400
 
 
 @dataclass(frozen=True)
