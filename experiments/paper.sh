@@ -4,8 +4,8 @@
 #
 #   experiments/paper.sh DataFolder [cpu|gpu]
 #
-# The size cpu trains the CNN at fixed rates. The size gpu trains the authors' three networks for the 1,500 epochs at
-# BS 1,024 that their code sets, on three replicas, and searches each rate.
+# The size cpu trains the CNN on two replicas, at small rates that are not tuned. The size gpu searches each rate, and
+# trains the authors' three networks on three replicas, for the 1,500 epochs at BS 1,024 that their code gives its CNN.
 # shellcheck source=experiments/study.sh
 . "$(dirname -- "$0")/study.sh"
 
@@ -16,12 +16,12 @@ if [ "$size" = cpu ]; then
     export Jobs=${Jobs:-2}
     Replicas=${Replicas:-1 2}
     problem+=(--train-sample 1000 --gradient-sample 0)
-    whole_set=(--steps 40 --measurements 14)
-    batches=(--steps 1000 --measurements 24)
-    Algorithm=GD       LR=${given_rates:-0.03} BS=256 sweep "${problem[@]}" "${whole_set[@]}"
-    Algorithm=PCNGD    LR=${given_rates:-0.1}  BS=256 sweep "${problem[@]}" "${whole_set[@]}"
-    Algorithm=SGD      LR=${given_rates:-0.03} BS=64  sweep "${problem[@]}" "${batches[@]}"
-    Algorithm=PCNSGD+O LR=${given_rates:-0.1}  BS=64  sweep "${problem[@]}" "${batches[@]}"
+    whole_set=(--steps 40 --measurements 8 --even-measurements 5)
+    batches=(--steps 1000 --measurements 16 --even-measurements 5)
+    Algorithm=GD       LR=${given_rates:-0.01} BS=256 sweep "${problem[@]}" "${whole_set[@]}"
+    Algorithm=PCNGD    LR=${given_rates:-0.3}  BS=256 sweep "${problem[@]}" "${whole_set[@]}"
+    Algorithm=SGD      LR=${given_rates:-0.01} BS=64  sweep "${problem[@]}" "${batches[@]}"
+    Algorithm=PCNSGD+O LR=${given_rates:-0.03} BS=64  sweep "${problem[@]}" "${batches[@]}"
 else
     for network in "CNN 0" "VGG16 16" "ResNet18 16"; do
         read -r Architecture GF <<<"$network"
