@@ -72,8 +72,9 @@ def classes_option(groups: Sequence[Sequence[str]], names: Sequence[str]) -> str
 def warn_of_strays(names: list[str], labels: np.ndarray, where: Callable[[int], str], wanted: str | None) -> None:
     """A mistyped label weighs as much as any class. `where` locates one of the training `labels`."""
     counts = np.bincount(labels, minlength=len(names))
-    by_size = [[int(number)] for number in np.argsort(-counts, kind="stable") if counts[number]]
-    classes = list(_listed(wanted, names).values()) if wanted and wanted.lower() != "superclasses" else by_size
+    classes = [[int(number)] for number in np.argsort(-counts, kind="stable") if counts[number]]
+    if wanted and wanted.lower() != "superclasses":
+        classes = list(_listed(wanted, names).values())
     sizes = [counts[members].sum() for members in classes]
     second = sorted(sizes)[-2:][0]
     is_stray = [any(0 < size <= most and size * times <= second for most, times in STRAYS) for size in sizes]
@@ -81,7 +82,8 @@ def warn_of_strays(names: list[str], labels: np.ndarray, where: Callable[[int], 
     if not strays:
         return
     kept = [[names[member] for member in members] for members in classes if members[0] not in strays]
-    merged, homes = [list(group) for group in kept], {group[0].casefold(): place for place, group in enumerate(kept)}
+    merged = [list(group) for group in kept]
+    homes = {group[0].casefold(): place for place, group in enumerate(kept)}
     lines = ["these labels are so rare that they may be mistakes:"]
     for stray in strays[:MOST_LISTED]:
         first = where(int(np.argmax(labels == stray)))
@@ -93,7 +95,8 @@ def warn_of_strays(names: list[str], labels: np.ndarray, where: Callable[[int], 
         "the classes, which can ruin the others' recall."
     )
     lines.append(f"To drop them, give {classes_option(kept, names)}")
-    lines += [f"To merge them, give {classes_option(merged, names)}"] if merged != kept else []
+    if merged != kept:
+        lines.append(f"To merge them, give {classes_option(merged, names)}")
     notice("\n!!!   ".join(lines), "\n!!! warning")
 
 
@@ -106,7 +109,8 @@ def _means_superclasses(wanted: str, source: Source) -> bool:
 
 
 def _listed(wanted: str, names: list[str]) -> dict[str, list[int]]:
-    classes, seen = {}, set()
+    classes = {}
+    seen = set()
     for entry in wanted.split(","):
         # A class may have a + in its own name.
         words = [entry] if entry.strip() in names else entry.split("+")

@@ -17,7 +17,9 @@ BLUE_DEVIATION = 0.1
 
 def read(options: DataOptions) -> Source:
     train, test = options.flip_probabilities()
-    flips, names, blue = [*train, *test], domain_names([*train, *test]), options.blue_intensities()
+    flips = [*train, *test]
+    names = domain_names([*train, *test])
+    blue = options.blue_intensities()
     mnist = read_mnist(options)
     assert mnist.test is not None
     cut = slice(None, None, 2 if options.subsample else 1)

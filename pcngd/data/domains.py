@@ -86,7 +86,8 @@ def check_domains(source: Source, splits: dict[str, Examples], classes: list[str
         raise BadInput("the training domains have no example to spare for validation; give them more examples.")
     for split, fate in (("train", "its loss is over the other classes"), ("test", "its accuracy is over the others")):
         for number in source.domains[split]:
-            name, labels = source.group_names[number], _of_domain(splits[split], number).labels
+            name = source.group_names[number]
+            labels = _of_domain(splits[split], number).labels
             if not len(labels):
                 raise BadInput(f"domain {name!r} keeps no example; leave it out, or keep more classes or examples.")
             absent = [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]

@@ -27,7 +27,10 @@ class Batches:
     """The training batches of a rule, gathered on the device."""
 
     def __init__(self, train: Split, sampler: Sampler, batch_size: int, seed: int) -> None:
-        self.train, self.sampler, self.batch_size, self.seed = train, sampler, batch_size, seed
+        self.train = train
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.seed = seed
         self._first_table = self._new_table(0)
         self.steps = len(self._first_table)
         self._first_row = np.cumsum([0, *train.counts])
@@ -40,7 +43,8 @@ class Batches:
 
     def queue(self, number: int, epoch: int, table: np.ndarray) -> np.ndarray:
         """The rows that a class gives in an epoch."""
-        count, length = self.train.counts[number], int(table[:, number].sum())
+        count = self.train.counts[number]
+        length = int(table[:, number].sum())
         whole = self.steps == 1 and length == count
         places = np.arange(count) if whole else class_queue(count, length, (self.seed, 0, epoch, number))
         rows: np.ndarray = self._first_row[number] + places
@@ -54,7 +58,8 @@ class Batches:
             rows, order = arrange(table, [self.queue(index, number, table) for index in range(table.shape[1])])
             self._epoch = _Epoch(number, table, self._to_device(rows), order, self._to_device(order))
         sizes = self._epoch.table[within, self._epoch.order[within]]
-        present, end = int(np.count_nonzero(sizes)), int(self._ends[within])
+        present = int(np.count_nonzero(sizes))
+        end = int(self._ends[within])
         chosen = self._epoch.rows[end - int(sizes.sum()) : end]
         numbers = self._epoch.order_on_device[within, :present]
         return Batch(fetcher(self.train, chosen), tuple(sizes[:present].tolist()), numbers, len(sizes))
@@ -72,7 +77,8 @@ class Batches:
         return self.sampler(np.array(self.train.counts), self.batch_size, (self.seed, 0, epoch, len(self.train.counts)))
 
     def _to_device(self, values: np.ndarray) -> Tensor:
-        tensor, device = torch.from_numpy(values), self.train.targets.device
+        tensor = torch.from_numpy(values)
+        device = self.train.targets.device
         return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
@@ -80,7 +86,8 @@ class _OneClass:
     """A batch sampler for one class's part of each batch. The n-th pass over it is the n-th epoch's."""
 
     def __init__(self, batches: Batches, number: int) -> None:
-        self.batches, self.number = batches, number
+        self.batches = batches
+        self.number = number
         self.epoch = 0
 
     def __len__(self) -> int:

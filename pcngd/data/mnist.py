@@ -36,13 +36,13 @@ def _read(root: Path, name: str, names: list[str]) -> Source:
 
 
 def _locate(root: Path, name: str) -> list[Path]:
-    own = root / name / "raw"
-    for folder in (own, root / name, root):
+    downloaded = root / name / "raw"
+    for folder in (downloaded, root / name, root):
         found = {file: path for file in FILES for path in (folder / f"{file}.gz", folder / file) if path.is_file()}
         if len(found) == len(FILES):
             return list(found.values())
         # Only packed files, in the place that downloads go to: a download was cut off, and goes on.
-        if found and (folder != own or any(path.suffix != ".gz" for path in found.values())):
+        if found and (folder != downloaded or any(path.suffix != ".gz" for path in found.values())):
             missing = next(file for file in FILES if file not in found)
             raise BadInput(f"{folder / missing} is missing; {RESTORE}")
     import torchvision  # only now: it takes seconds
@@ -53,7 +53,8 @@ def _locate(root: Path, name: str) -> list[Path]:
 
 
 def _examples(images_path: Path, labels_path: Path, classes: int) -> Examples:
-    images, labels = _read_idx(images_path, 3), _read_idx(labels_path, 1)
+    images = _read_idx(images_path, 3)
+    labels = _read_idx(labels_path, 1)
     if len(images) != len(labels) or labels.max(initial=0) >= classes:
         raise BadInput(f"{labels_path} does not hold the labels of {images_path.name}; restore both files.")
     return Examples.of(images[:, None], labels)

@@ -18,7 +18,8 @@ from pcngd.data.source import Inputs
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
 
-NUMBERS_AT_ONCE, MOST_AT_ONCE = 2**18, 256
+NUMBERS_AT_ONCE = 2**18
+MOST_AT_ONCE = 256
 
 Origin = tuple[Path, int | None]  # a file, and a table's line number or an array's index
 Block = tuple[list[Origin], np.ndarray]
@@ -47,7 +48,8 @@ def _rows(path: Path, inputs: Inputs, numbers: Sequence[int], at_once: int) -> I
 
 
 def _array(path: Path, config: dict[str, Any]) -> np.ndarray:
-    inputs, shape = arrays.read_new(path), tuple(config["input_shape"])
+    inputs = arrays.read_new(path)
+    shape = tuple(config["input_shape"])
     if is_pretrained(config["Architecture"]) and inputs.shape[1:] == (1, *shape[1:]):
         inputs = np.broadcast_to(inputs, (len(inputs), *shape))
     if inputs.shape[1:] != shape:
@@ -55,11 +57,10 @@ def _array(path: Path, config: dict[str, Any]) -> np.ndarray:
             f"the examples in {path} have shape {inputs.shape[1:]}, and the run's had {shape}; "
             "save them alike, with the examples along the first axis."
         )
-    kinds = ("floats", "integers") if inputs.dtype.kind == "f" else ("integers", "floats")
-    if (inputs.dtype.kind == "f") == ("mean" in config["preprocessing"]):
-        raise BadInput(
-            f"{path} holds {kinds[0]}, and the run was trained on {kinds[1]}; save the inputs as those were."
-        )
+    trained_on = "integers" if "mean" in config["preprocessing"] else "floats"
+    held = "floats" if inputs.dtype.kind == "f" else "integers"
+    if held != trained_on:
+        raise BadInput(f"{path} holds {held}, and the run was trained on {trained_on}; save the inputs as those were.")
     return inputs
 
 

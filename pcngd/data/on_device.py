@@ -29,7 +29,8 @@ class Decoder:
         dtype: torch.dtype,
         channels_last: bool,
     ) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self.channels_last = channels_last and len(shape) == 3
         self.standardises = "mean" in preprocessing
         if self.standardises:
@@ -58,10 +59,12 @@ class Split:
         """With `held`, this process keeps the inputs of those rows alone, and taking another row is an error."""
         if examples.are_features:
             decoder = Decoder(examples.inputs.shape[1:], {}, decoder.device, decoder.dtype, channels_last=False)
-        self.examples, self.decoder = examples, decoder
+        self.examples = examples
+        self.decoder = decoder
         self.counts: list[int] = np.bincount(examples.labels, minlength=classes).tolist()
         self.targets = torch.from_numpy(examples.labels).to(decoder.device)
-        self.held, self._places = held, None
+        self.held = held
+        self._places = None
         self.stored = _stored(examples if held is None else examples.pick(held), decoder)
         if held is not None:
             places = np.full(len(self), len(held))
@@ -111,7 +114,8 @@ def _stored(examples: Examples, decoder: Decoder) -> Tensor | None:
     if size > LARGEST_SHARE * Machine(decoder.device).memory():
         notice(f"a split of {size / 2**30:.1f} GiB is too large for the device's memory, and is read batch by batch.")
         return None
-    stored, start = empty.new_empty(shape), 0
+    stored = empty.new_empty(shape)
+    start = 0
     for block in blocks(examples):
         stored[start : start + len(block)] = decoder.store(block)
         start += len(block)

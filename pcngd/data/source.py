@@ -58,13 +58,14 @@ class Examples:
 
     def followed_by(self, *others: "Examples") -> "Examples":
         """The others are rows of the same array."""
-        names = self._for_each_row()
-        return replace(self, **{name: np.concatenate([vars(part)[name] for part in (self, *others)]) for name in names})
+        joined = self._for_each_row()
+        for name in joined:
+            joined[name] = np.concatenate([vars(part)[name] for part in (self, *others)])
+        return replace(self, **joined)
 
     def _for_each_row(self) -> dict[str, Any]:
-        return {
-            name: vars(self)[name] for name in ("rows", "labels", "groups", "digests") if vars(self)[name] is not None
-        }
+        names = ("rows", "labels", "groups", "digests")
+        return {name: vars(self)[name] for name in names if vars(self)[name] is not None}
 
     def here(self) -> np.ndarray:
         """The places of those whose inputs this process holds."""

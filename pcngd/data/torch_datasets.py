@@ -42,7 +42,8 @@ def read(options: DataOptions) -> Source:
 
 def _examples(dataset: Any, side: int | None, what: str) -> tuple[np.ndarray, np.ndarray]:
     """Each example is read once, so a random transform would be frozen; --augment draws anew at every step."""
-    inputs, labels = [], []
+    inputs = []
+    labels = []
     for index in trange(len(dataset), unit="example", leave=False, disable=None):
         example = dataset[index]
         if not isinstance(example, tuple | list) or len(example) != 2:

@@ -98,6 +98,8 @@ LEFT_OUT = {
     "inverted label": {"stayed": 1 - RARE},
     "finer label": {"attack": np.where(RARE, RANDOM.choice(["dos", "probe"], ROWS), "normal")},
     "filled in one class": {"salary": np.where(RARE, RANDOM.normal(size=ROWS), np.nan)},
+    "free text in one class": {"why": np.where(RARE, [f"left after {n} days" for n in COUNT], "")},
+    "numbered like an amount": {"name": [f"obs {n}" for n in COUNT]},
     "gaps in one class": {"reason": np.where(RARE, "", RANDOM.choice(["x", "y"], ROWS))},
     "gaps in nearly all of one class": {"boat": spoilt(np.where(RARE, "A", ""), 1)},
     "gaps in most of one class and no other": {"body": np.where(RARE & (COUNT % 4 > 0), np.nan, NOISE.a**2)},

@@ -1,4 +1,5 @@
 import io
+import re
 import shutil
 from pathlib import Path
 
@@ -23,3 +24,13 @@ def test_a_released_run_on_a_table_predicts_as_it_did_and_resumes(name, tmp_path
         command([str(folder), name, "--frequencies", "train"])
     tables.train(name, 3)
     assert "Resuming at step 2" in capsys.readouterr().out
+
+
+def test_a_released_run_whose_table_is_now_read_differently_is_refused_with_that_cause(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(Path(__file__).parent / "tables.tar.xz", "tables")
+    text, encoding, options = tables.CASES["libsvm"]
+    monkeypatch.setitem(tables.CASES, "libsvm", (f"{text}\n{text}", encoding, options))
+    with pytest.raises(AssertionError):
+        tables.train("libsvm", 3)
+    assert re.search(r"was run by version 0\.1\.0.*60 of the 120 examples repeat", capsys.readouterr().err)

@@ -49,13 +49,10 @@ def read(options: DataOptions) -> Source:
     splits = np.concatenate([holding.splits for holding in told])
     written, codes = np.unique(np.concatenate([holding.labels for holding in told]), return_inverse=True)
     order = np.lexsort((codes, owners, splits))
-    sizes = {split: int((splits == number).sum()) for number, split in enumerate(SPLITS)}
     # In a private run there is a test split even if it is empty, since the clients must not be split together.
-    sizes = {
-        split: size
-        for split, size in sizes.items()
-        if size or split == "train" or (options.private and split == "test")
-    }
+    always = ("train", "test") if options.private else ("train",)
+    counts = np.bincount(splits, minlength=len(SPLITS)).tolist()
+    sizes = {split: count for split, count in zip(SPLITS, counts, strict=True) if count or split in always}
     is_here = np.isin(owners, holders.own())
     rows = np.where(is_here, is_here.cumsum() - 1, ELSEWHERE)
     say(f"Read {root}: {len(clients):,} clients with {len(owners):,} examples ({told[0].form}).")

@@ -75,7 +75,7 @@ class Folders:
     def _classes(self, split: Path) -> Labelled:
         entries = self.entries(split)
         check_classes(sum(path.is_dir() for path in entries), str(split), self.how)
-        images = {}
+        images: Labelled = {}
         for entry in entries:
             files = list(files_below(entry)) if entry.is_dir() else []
             images |= dict.fromkeys(filter(is_image, files), name_of(entry))

@@ -12,9 +12,9 @@ from pcngd.data.images import source_of
 from pcngd.data.images.decoding import SUFFIXES
 from pcngd.data.options import DataOptions
 from pcngd.data.source import Source
-from pcngd.data.table.formats import sheets_in, with_names
+from pcngd.data.table.formats import sheets_of_splits, with_names
 from pcngd.data.table.kinds import TEXT
-from pcngd.data.table.layout import first_layout
+from pcngd.data.table.layout import Layout, first_layout
 from pcngd.data.table.roles import Roles
 from pcngd.data.table.rows import Files
 from pcngd.data.table.sheet import Sheet, lines_of
@@ -28,20 +28,9 @@ _LINE = re.compile(rf'"?(?P<path>{_PATH})"?(?:[\s,;]+"?(?P<label>[^\t,;"]+)"?)?'
 def read(options: DataOptions) -> Source:
     place = Path(options.DataFolder)
     paths = split_files(place, HOW)
-    sheets = {
-        split: _sheets(path, options, options.header_line if split == "train" else None)
-        for split, path in paths.items()
-    }
+    sheets = {split: _as_list(found) for split, found in sheets_of_splits(paths, options).items()}
     first = first_layout(sheets["train"][0], options.header_line)
-    # Masks may be listed too, usually after the images.
-    found = (
-        name
-        for name in first.names
-        if all(re.fullmatch(_PATH, cell.strip(), re.IGNORECASE) for cell in first.first_cells(name)[:5])
-    )
-    column = next(found, None)
-    if column is None:
-        raise BadInput(f"no column of {paths['train']} holds the names of image files, with their endings; {HOW}.")
+    column = _path_column(first)
     roles = Roles(first, options, not_label=column)
     for other in roles.inputs:
         other.kind = TEXT  # no input, so no cell can be wrong
@@ -60,11 +49,11 @@ def read(options: DataOptions) -> Source:
     return source_of(place, names, list(zip(images, labels.tolist(), strict=True)), files.sizes, options)
 
 
-def _sheets(path: Path, options: DataOptions, header_line: int | None) -> list[Sheet]:
+def _as_list(sheets: list[Sheet]) -> list[Sheet]:
     """A plain list has no header, and its paths may hold spaces. Anything else is a table."""
-    sheets = sheets_in(path, options, header_line)
+    path = sheets[0].path
     lines = {number: line.strip() for number, line in enumerate(lines_of(sheets[0].utf8), start=1) if line.strip()}
-    if header_line or not lines or not _LINE.fullmatch(lines[min(lines)]):
+    if not lines or not _LINE.fullmatch(lines[min(lines)]):
         return sheets
     rows = {}
     for number, line in lines.items():
@@ -76,12 +65,18 @@ def _sheets(path: Path, options: DataOptions, header_line: int | None) -> list[S
     return [replace(with_names(path, "paths and labels", cells), label="label")]
 
 
+def _path_column(layout: Layout) -> str:
+    """The first, since masks are usually listed after the images."""
+    for name in layout.names:
+        if all(re.fullmatch(_PATH, cell.strip(), re.IGNORECASE) for cell in layout.first_cells(name)[:5]):
+            return name
+    raise BadInput(f"no column of {layout.sheet.path} holds the names of image files, with their endings; {HOW}.")
+
+
 def _root(listing: Path, first_image: str, options: DataOptions) -> Path:
     if options.image_root:
         return Path(options.image_root)
     folder = listing.absolute().parent
-    return (
-        folder.parent
-        if not os.path.exists(folder / first_image) and os.path.exists(folder.parent / first_image)
-        else folder
-    )
+    if not os.path.exists(folder / first_image) and os.path.exists(folder.parent / first_image):
+        return folder.parent
+    return folder

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Pictures:
         is_deep &= not options.private  # the range would be a fact about the clients' data
         deep = np.empty((0, 3, side, side), np.float32)
         if is_deep.any():
-            deep, _ = Cache(owner, side, deep=True).read([paths[row] for row in np.flatnonzero(is_deep)])
+            deep, _ = Cache(owner, side, deep=True).read(list(compress(paths, is_deep)))
         return cls(pixels, is_deep, deep)
 
     @classmethod

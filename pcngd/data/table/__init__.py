@@ -10,18 +10,14 @@ from pcngd.data.file_names import split_files
 from pcngd.data.options import DataOptions
 from pcngd.data.source import Encoded, Source
 from pcngd.data.table import libsvm, rows
-from pcngd.data.table.formats import sheets_in
+from pcngd.data.table.formats import sheets_in, sheets_of_splits
 from pcngd.errors import notice
 
 HOW = "for Table, DataFolder must be a table's file, or a folder with train.* and test.*"
 
 
 def read(options: DataOptions) -> Source:
-    paths = split_files(Path(options.DataFolder), HOW)
-    files = {
-        split: sheets_in(path, options, options.header_line if split == "train" else None)
-        for split, path in paths.items()
-    }
+    files = sheets_of_splits(split_files(Path(options.DataFolder), HOW), options)
     if options.header_line is None and libsvm.is_libsvm(files["train"][0]):
         source, unlabelled = libsvm.read({split: sheets[0] for split, sheets in files.items()}, options)
     else:

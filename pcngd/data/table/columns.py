@@ -1,5 +1,6 @@
 """From a file's cells to a frame of numbers and text."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -44,6 +45,14 @@ Parts = Callable[[Callable[[pd.DataFrame], Any]], list[Any]]
 
 def whole(rows: pd.DataFrame) -> Parts:
     return lambda question: [question(rows)]
+
+
+def repeated(parts: Parts, count: Callable[[pd.DataFrame], Counter[str]]) -> dict[str, int]:
+    """The sum of the parts' counts, the commonest first. What a part has only once, such as a name, is not told."""
+    total = Counter[str]()
+    for counts in parts(lambda rows: {value: number for value, number in count(rows).items() if number > 1}):
+        total.update(counts)
+    return dict(sorted(total.items(), key=lambda entry: (-entry[1], entry[0])))
 
 
 def describe(columns: Sequence[Column], parts: Parts) -> None:

@@ -16,7 +16,7 @@ from pcngd.data.source import Encoded
 from pcngd.data.table import words
 from pcngd.data.table.amounts import value_of
 from pcngd.data.table.cells import category_of, each
-from pcngd.data.table.columns import Column, Parts
+from pcngd.data.table.columns import Column, Parts, repeated
 from pcngd.data.table.kinds import TEXT
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
@@ -66,18 +66,10 @@ def with_median(numbers: np.ndarray) -> Entry:
 
 
 def _fit_categories(name: str, training: Parts) -> Entry:
-    def repeated(rows: pd.DataFrame) -> Counter[str]:
-        """A value that a client holds only once, such as a name, is not told to the others."""
-        counts = Counter[str]()
-        for cell, count in rows[name].value_counts(dropna=False).items():
-            counts[category_of(cell)] += count
-        return Counter({category: count for category, count in counts.items() if count > 1})
-
-    counts = sum(training(repeated), Counter())
+    counts = repeated(training, lambda rows: Counter(each(rows[name], category_of, object)))
     if len(counts) > MOST_CATEGORIES:
         notice(f"the column {name!r} has {len(counts):,} categories; the {MOST_CATEGORIES} commonest are told apart.")
-    commonest = sorted(counts, key=lambda category: (-counts[category], category))[:MOST_CATEGORIES]
-    return {"categories": sorted(commonest)} if counts else {}
+    return {"categories": sorted(list(counts)[:MOST_CATEGORIES])} if counts else {}
 
 
 def places_among(categories: list[str], cells: pd.Series, first_file: int = 0) -> np.ndarray:

@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -28,6 +28,12 @@ BYTES_IN_CELL = 8
 JSON_HOW = "write one object on each line, as pandas does with to_json(orient='records', lines=True)"
 _ARFF = re.compile(rb"(?:\s|%[^\r\n]*[\r\n])*+@relation\b", re.IGNORECASE)
 _DECLARATION = re.compile(r"""\s*@(\w+)\s*('(?:\\.|[^'])*'|"[^"]*"|[^\s{]*)\s*(\{?)""")
+
+
+def sheets_of_splits(paths: Mapping[str, Path], options: DataOptions) -> dict[str, list[Sheet]]:
+    """--header-line is for the training file. In the others, its column names show the header."""
+    header_lines = {"train": options.header_line}
+    return {split: sheets_in(path, options, header_lines.get(split)) for split, path in paths.items()}
 
 
 def sheets_in(path: Path, options: DataOptions, header_line: int | None) -> list[Sheet]:

@@ -9,7 +9,9 @@ from pcngd.data.limits import MOST_CATEGORIES
 from pcngd.data.table.columns import Column
 from pcngd.data.table.kinds import NUMBER, TEXT
 
-IDENTIFIER, SHARED, WORDS = "identifier", "shared by several rows", "free text"
+IDENTIFIER = "identifier"
+SHARED = "shared by several rows"
+WORDS = "free text"
 FEWEST_VALUES = 8
 MANY_IDENTITIES = 30  # fewer may be the kinds of something, as in `type_id`
 NEARLY_ALL = 0.9
@@ -23,7 +25,7 @@ IDEOGRAPHS = "\u3040-\u9fff"  # Chinese and Japanese have no spaces, so each cha
 def verdicts(column: Column, cells: np.ndarray, values: np.ndarray, rows: float) -> list[str]:
     """From the first of a part's `rows`. `values` are its `cells` as numbers, with NaN for gaps."""
     values = values[~np.isnan(values)]
-    is_whole = column.kind == NUMBER and not column.unit and (values == np.round(values)).all()
+    is_whole = column.kind == NUMBER and (values == np.round(values)).all()
     if len(values) < FEWEST_VALUES or not (is_whole or column.kind == TEXT):
         return []
     if column.kind == TEXT and _is_free_text(cells):

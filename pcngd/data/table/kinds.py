@@ -9,7 +9,10 @@ from pcngd.data.table.amounts import INFINITIES, digits_and_unit, is_number
 from pcngd.data.table.cells import GAPS, fold, written
 from pcngd.data.table.times import is_date, is_time, unit_of_times
 
-NUMBER, DATE, TIME, TEXT = "number", "date", "time", "text"
+NUMBER = "number"
+DATE = "date"
+TIME = "time"
+TEXT = "text"
 FEW_CATEGORIES = 10  # so few values such as 10% are categories
 FEW_UNITS = 3
 

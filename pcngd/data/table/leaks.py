@@ -8,19 +8,22 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-GAP, OTHERS = 0, 1  # the keys of gaps, and of the values that are too rare to count singly. No hash has them
+# The keys of gaps, and of the values that are too rare to count singly. No hash has them.
+GAP = 0
+OTHERS = 1
 COMMON = 0.05  # a value with this share of the rows always counts singly
-FEWEST_IN_CLASS = 5  # with fewer examples, a match may be chance
+FEWEST_IN_CLASS = 3  # with fewer examples, a match may be chance
 FEWEST_ROWS = 20
 # How many rows may disagree, as a share of the class or of the rest, whichever is smaller.
 EXACT = 0.01
 NEAR = 0.1
+UNLIKELY = 1e-4
 STRONG = 0.94  # the macro recall from which one column alone is suspect
 STRONG_ORDER = 0.8  # the same for numbers in order, as a share of the way from chance to no mistake
 
 
 @dataclass(frozen=True)
-class Tally:
+class ClassCounts:
     """How a column's values fall into the classes."""
 
     keys: np.ndarray  # a hash of each value
@@ -32,7 +35,7 @@ class Tally:
     @classmethod
     def of(
         cls, values: np.ndarray, labels: np.ndarray, classes: int, most_values: int, in_order: np.ndarray
-    ) -> "Tally":
+    ) -> "ClassCounts":
         """`in_order` says which rows count for `neighbours`."""
         keys = np.where(np.isnan(values), np.uint64(GAP), pd.util.hash_array(values) | np.uint64(2))
         keys, numbers, sizes = np.unique(keys, return_inverse=True, return_counts=True)
@@ -42,7 +45,7 @@ class Tally:
         return cls(keys, counts.reshape(-1, classes), neighbours, most_values)
 
     @classmethod
-    def total(cls, parts: Sequence["Tally"]) -> "Tally":
+    def total(cls, parts: Sequence["ClassCounts"]) -> "ClassCounts":
         keys, numbers = np.unique(np.concatenate([part.keys for part in parts]), return_inverse=True)
         stacked = np.concatenate([part.counts for part in parts])
         keys, merged = _merge_rare(keys, np.bincount(numbers, stacked.sum(1)), parts[0].most_values)
@@ -87,7 +90,8 @@ class Tally:
         """For a flag that is raised in one class only: that class, and the share of it that is flagged."""
         raised = min(self.counts, key=np.sum)
         number = int(raised.argmax())
-        if len(self.keys) != 2 or raised[number] < max(FEWEST_IN_CLASS, (1 - EXACT) * raised.sum()):
+        chance = (self.sizes[number] / self.sizes.sum()) ** raised[number]
+        if len(self.keys) != 2 or raised[number] < (1 - EXACT) * raised.sum() or chance > UNLIKELY:
             return number, 0.0
         return number, raised[number] / self.sizes[number]
 
@@ -105,7 +109,7 @@ class Tally:
         return bool(((counts * is_right).sum(0) / sizes).mean() >= STRONG)
 
 
-def one_hot_label(tallies: Mapping[str, Tally]) -> list[str]:
+def one_hot_label(tallies: Mapping[str, ClassCounts]) -> list[str]:
     """The columns that each mark a class, if between them they tell all classes apart."""
     marking = {name: tally for name, tally in tallies.items() if tally.marked}
     marked = {number for tally in marking.values() for number in tally.marked}
@@ -113,7 +117,7 @@ def one_hot_label(tallies: Mapping[str, Tally]) -> list[str]:
     return list(marking) if is_complete else []
 
 
-def suspects(tallies: Mapping[str, Tally]) -> list[str]:
+def suspects(tallies: Mapping[str, ClassCounts]) -> list[str]:
     """Strong columns, and flags that between them cover a class, such as one for each cause of a failure."""
     flags = {name: tally.class_of_flag() for name, tally in tallies.items()}
     covered = defaultdict[int, float](float)

@@ -12,7 +12,7 @@ from pcngd.data.table import identifiers, leaks
 from pcngd.data.table.cells import category_of, each
 from pcngd.data.table.columns import Column, Parts
 from pcngd.data.table.kinds import TEXT
-from pcngd.data.table.leaks import FEWEST_IN_CLASS, FEWEST_ROWS, Tally
+from pcngd.data.table.leaks import FEWEST_IN_CLASS, FEWEST_ROWS, ClassCounts
 from pcngd.data.table.roles import Roles
 from pcngd.data.wording import some_of
 from pcngd.errors import BadInput, notice
@@ -77,8 +77,8 @@ class Screening:
         chosen = {cell: min(int(numbers[number]), MOST_CLASSES) for cell, number in classes.items()}
         parts = self.training(lambda rows: _tallies(rows, self.columns, each(rows[label], chosen.get, int), len(names)))
         tallies = {}
-        for name in [column.name for column in self.columns if not column.has_words]:
-            tally = Tally.total([part[name] for part in parts])
+        for name in [column.name for column in self.columns]:
+            tally = ClassCounts.total([part[name] for part in parts])
             if tally.sizes.sum() < FEWEST_ROWS:
                 continue
             if (number := tally.class_of_gaps()) is not None:
@@ -153,7 +153,7 @@ def _verdicts(rows: pd.DataFrame, columns: Sequence[Column]) -> list[tuple[str, 
     ]
 
 
-def _tallies(rows: pd.DataFrame, columns: Sequence[Column], labels: np.ndarray, classes: int) -> dict[str, Tally]:
+def _tallies(rows: pd.DataFrame, columns: Sequence[Column], labels: np.ndarray, classes: int) -> dict[str, ClassCounts]:
     """Of a sample from each class of one part. A label of -1 is no chosen class."""
     sample = np.random.default_rng(0).permutation(np.flatnonzero(labels >= 0))
     sample = sample[_rank_in_class(labels[sample]) < ROWS_OF_A_CLASS]
@@ -166,7 +166,7 @@ def _tallies(rows: pd.DataFrame, columns: Sequence[Column], labels: np.ndarray, 
     tallies = {}
     for column, values in zip(columns, numbers, strict=True):
         most_values = max(MOST_CATEGORIES if column.kind == TEXT else MOST_LEVELS, 2 * classes)
-        tallies[column.name] = Tally.of(values, labels, classes, most_values, is_balanced & (column.kind != TEXT))
+        tallies[column.name] = ClassCounts.of(values, labels, classes, most_values, is_balanced & (column.kind != TEXT))
     return tallies
 
 

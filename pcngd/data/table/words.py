@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pcngd.data.table.cells import fold
-from pcngd.data.table.columns import Parts
+from pcngd.data.table.columns import Parts, repeated
 from pcngd.data.table.identifiers import IDEOGRAPHS
 from pcngd.errors import notice
 
@@ -22,15 +22,10 @@ def _vectorizer(**options: Any) -> Any:
 
 
 def fit(name: str, training: Parts) -> dict[str, Any]:
-    """From counts of rows, which clients can add up. A word that a client has in one row only is not told."""
+    """From counts of rows, which clients can add up."""
     words_of = _vectorizer().build_analyzer()
-
-    def repeated(rows: pd.DataFrame) -> Counter[str]:
-        counts = Counter(word for cell in rows[name] for word in set(words_of(cell)))
-        return Counter({word: count for word, count in counts.items() if count > 1})
-
-    counts = sum(training(repeated), Counter())
-    words = sorted(sorted(counts, key=lambda word: (-counts[word], word))[:MOST_WORDS])
+    counts = repeated(training, lambda rows: Counter(word for cell in rows[name] for word in set(words_of(cell))))
+    words = sorted(list(counts)[:MOST_WORDS])
     if not words:
         return {}
     notice(
