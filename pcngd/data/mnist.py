@@ -49,7 +49,7 @@ def _locate(root: Path, name: str) -> list[Path]:
 
     published = getattr(torchvision.datasets, name)
     sums = dict(published.resources)
-    return [download(f"{published.mirrors[0]}{file}.gz", sums[f"{file}.gz"], own) for file in FILES]
+    return [download(f"{published.mirrors[0]}{file}.gz", sums[f"{file}.gz"], downloaded) for file in FILES]
 
 
 def _examples(images_path: Path, labels_path: Path, classes: int) -> Examples:
