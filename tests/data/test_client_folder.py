@@ -117,7 +117,7 @@ def test_a_process_opens_only_its_own_clients_files_and_the_result_is_that_of_on
         "secret": cases["arrays"] | {"algorithm": "FedAvg", "participation": 0.5, "clip": 1, "noise": 0.1},
         "broken": common | broken,
     }
-    more["secret"] |= {"secret_noise": True, "rounds": 12}
+    more["secret"] |= {"loss": "cross-entropy", "rounds": 12}  # an ε allows no loss that uses the class counts
     calls = [runs.arguments(tmp_path / "two" / name, **case) for name, case in (cases | more).items()]
     done = runs.torchrun(tmp_path, 2, WATCHED, json.dumps(calls), tmp_path)
     assert done.returncode == 0 and done.stderr.count("bob.npz is truncated") == 1, done.stderr

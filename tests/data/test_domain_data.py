@@ -224,8 +224,8 @@ def test_all_splits_share_each_images_features_until_the_image_or_the_weights_ch
     runs.run(tmp_path / "other", algorithm="ERM", steps=0, test_domains="cartoon", **params)
     photos = read_domains(settings)[1]["photo"]
     features = features_of(settings, photos)
-    # Each run also tries two probes, for its digest of the network.
-    assert hub["passed"] == 30 + 2 * 2 and runs.contents(params["DataFolder"]) == before
+    # Each run also tries four probes, for its digests of the network.
+    assert hub["passed"] == 30 + 2 * 4 and runs.contents(params["DataFolder"]) == before
 
     net, scale = CodeBlocks.load_net(run), runs.config(run)["preprocessing"]
     mean, std = (torch.tensor(scale[key])[:, None, None] for key in ("mean", "std"))
