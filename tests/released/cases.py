@@ -36,7 +36,8 @@ def save_data():
     rng, arrays = np.random.default_rng(0), {}
     for split, counts, domains in (("train", [60, 24, 12], 2), ("test", [6, 6, 6], 1)):
         labels = np.repeat(np.arange(3), counts)
-        arrays[f"x_{split}"] = rng.integers(0, 8, (len(labels), 3)) + 2 * labels[:, None]
+        # From a wide range, since equal examples are now kept in one split, and were not then.
+        arrays[f"x_{split}"] = rng.integers(0, 800, (len(labels), 3)) + 200 * labels[:, None]
         arrays[f"y_{split}"] = labels
         arrays[f"domain_{split}"] = np.arange(len(labels)) % domains + 2 * (split == "test")
     np.savez("small.npz", **arrays)
