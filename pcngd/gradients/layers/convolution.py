@@ -199,7 +199,7 @@ class ConvolutionFactors(Factors):
     def _is_worth_a_call(self, rows: int) -> bool:
         patch_numbers = rows * self.positions * self.fan_in
         if self.costs.is_gpu:  # the kernel spares writing the patches and reading them back
-            return self.has_ghost_norm and patch_numbers * self.costs.stored > 2 * self.costs.call
+            return self.has_ghost_norm and patch_numbers * self.costs.stored > 5 * self.costs.call
         work = patch_numbers * self.fan_out
         return (work if self.has_ghost_norm else 10 * work) > WORTH_A_CALL
 
