@@ -64,6 +64,7 @@ def save_small_cifar(data: Path, results: Path) -> None:
             classes[members] = number
         arrays = {}
         for split, examples, count in (("train", source.train, None), ("test", source.test, HELD_OUT)):
+            assert examples is not None
             blocks = np.asarray(examples.inputs)[:count].reshape(-1, 3, 8, 4, 8, 4)
             arrays[f"x_{split}"] = blocks.mean(axis=(3, 5), dtype=np.float32).astype(np.uint8)
             arrays[f"y_{split}"] = classes[examples.labels[:count]]

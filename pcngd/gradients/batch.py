@@ -1,6 +1,7 @@
 """The gradients of a batch of any size, on one process or several. The update rules build on this."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -41,6 +42,7 @@ class Method:
     processes: int = 1
     fewest_groups: int = 1  # with fewer, a backward pass for each is cheaper than the engine
     when_slow: Callable[[engine.Slowdown], None] = lambda slowdown: None
+    watch: Callable[[], AbstractContextManager[Any]] = nullcontext  # around a plain forward pass and its loss
 
 
 class BatchGradients:
@@ -198,7 +200,7 @@ class BatchGradients:
         total = Gradient()
         for some_rows in even_chunks(rows, self.max_rows):
             inputs, targets = self.batch.fetch(some_rows)
-            with torch.enable_grad():
+            with torch.enable_grad(), self.method.watch():
                 losses = checked_losses(self.method.loss(self.model(inputs), targets), len(some_rows))
             self._loss_sums[some_rows] = losses.detach().sum()
             if isinstance(weight, Tensor):

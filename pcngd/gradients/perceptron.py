@@ -78,6 +78,10 @@ class Perceptron(Part):
         return Gradient.from_flat(weights @ self.rows, self.parameters)
 
 
+def _stem(node: Any) -> str | None:
+    return stem_of(type(node))  # type: ignore[arg-type]
+
+
 def _parameters_of(layers: Sequence[Layer]) -> list[Tensor]:
     return [tensor for layer in layers for tensor in (layer.weight, layer.bias) if tensor is not None]
 
@@ -87,7 +91,7 @@ def _chain_of_layers(graph: Graph, examples: int) -> list[Layer]:
     layers: list[Layer] = []
     node: Any = graph.root[0]
     while node is not None and graph.edges[node]:
-        stem = stem_of(type(node))
+        stem = _stem(node)
         makers = [maker for maker, _ in graph.edges[node]]
         if stem in ("Addmm", "Mm"):
             layer = _linear_layer(node, makers, graph, examples)
@@ -103,7 +107,7 @@ def _chain_of_layers(graph: Graph, examples: int) -> list[Layer]:
 
 
 def _is_loss_by_row(node: Any, graph: Graph, examples: int) -> bool:
-    stem = stem_of(type(node))
+    stem = _stem(node)
     if stem not in ("NllLoss", "LogSoftmax", "Softmax"):
         return False
     shape = graph.shapes[node][0]
@@ -113,10 +117,10 @@ def _is_loss_by_row(node: Any, graph: Graph, examples: int) -> bool:
 def _linear_layer(node: Any, makers: list[Any], graph: Graph, examples: int) -> Layer | None:
     """None unless the node is what `nn.Linear` makes of one row for each example."""
     has_bias = len(makers) == 3
-    bias_leaf = makers[0] if has_bias else None
+    bias_leaf: Any = makers[0] if has_bias else None
     weight_leaf = makers[-1]
     if weight_leaf is not None:
-        if stem_of(type(weight_leaf)) != "T":
+        if _stem(weight_leaf) != "T":
             return None
         weight_leaf = graph.edges[weight_leaf][0][0]
     if any(leaf is not None and leaf not in graph.parameters for leaf in (weight_leaf, bias_leaf)):

@@ -15,6 +15,7 @@ from pcngd.gradients.gradient import checked_losses
 from pcngd.gradients.graph import Graph
 from pcngd.gradients.groups import consecutive_groups
 from pcngd.gradients.joint import Piece
+from pcngd.gradients.sigmoids import LossesFromLogits
 from pcngd.library.micro_batch import MicroBatch, Work
 from pcngd.library.nested import join_rows, plain_parts, take_rows
 
@@ -40,7 +41,9 @@ class ChunkedBatch(MicroBatch):
         parameters = self.work.parameters
         sizes = tuple(self.ids.bincount().tolist())
         batch = Batch(self._fetch, sizes, torch.arange(len(sizes), device=parameters[0].device), len(sizes))
-        method = Method(parameters, self._noted_losses, self.chunk_size, when_slow=self._note_slowdown)
+        method = Method(
+            parameters, self._noted_losses, self.chunk_size, when_slow=self._note_slowdown, watch=LossesFromLogits
+        )
         pieces = BatchGradients(self.work.run, batch, method).pieces()
         return [replace(piece, places=[places[group] for group in piece.places]) for piece in pieces]
 
@@ -107,8 +110,9 @@ class ChunkedBatch(MicroBatch):
 
     def _trial_losses(self, rows: Tensor) -> Tensor:
         inputs, marked_targets = self._take(rows)
-        logits = self.work.run(inputs)
-        losses = checked_losses(self.losses_of(logits, marked_targets), len(rows))
+        with LossesFromLogits():  # as in the step itself, whose losses these are compared with
+            logits = self.work.run(inputs)
+            losses = checked_losses(self.losses_of(logits, marked_targets), len(rows))
         self._trial_results[len(rows)] = plain_parts((losses, logits))
         graph = Graph(losses, self.work.parameters)
         self._has_other_leaves |= bool(graph.other_leaves)

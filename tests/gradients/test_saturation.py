@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import pcngd
 from pcngd.gradients import engine, perceptron
 from pcngd.gradients.gradient import cross_entropy, gradient_of
 from pcngd.gradients.groups import consecutive_groups
@@ -106,6 +107,15 @@ def test_a_sigmoid_as_the_last_layer_at_any_margin(loss, margin):
     grad_logits = -signs * (-signs * linear(inputs).detach().double()).sigmoid()
     found = by_route("one pass", nn.Sequential(linear, nn.Sigmoid(), nn.Flatten(0)), inputs, targets, loss)
     assert_close_rows(found, by_formula(grad_logits, inputs), torch.float32)
+
+
+def test_a_sigmoid_keeps_its_gradient_where_a_class_takes_several_chunks():
+    linear = nn.Linear(2, 1, bias=False)
+    linear.weight.data = torch.tensor([[20.0, -22.0]])
+    inputs, targets = torch.eye(2).repeat_interleave(5, 0), torch.tensor([1.0, 0.0]).repeat_interleave(5)
+    model = nn.Sequential(linear, nn.Sigmoid(), nn.Flatten(0))
+    pcngd.backward(model, inputs, targets, nn.BCELoss(reduction="none"), groups=targets.long(), chunk_size=2)
+    assert linear.weight.grad.flatten().tolist() == pytest.approx([-1, 1])
 
 
 @pytest.mark.parametrize(
