@@ -12,7 +12,7 @@ HEAD = """<!-- Made by `python -m docs.options`; edit the declarations, not this
 
 Give these options to `MainBlock.py`, or after the replicas of [a sweep](sweeps.md). To change their defaults, edit
 `DEFAULTS` at the top of `MainBlock.py`. An option that does not apply to the run, such as `--refresh` under SGD, is
-ignored with a notice.
+ignored with a notice. [The report](report.md) and [`predict`](own-data.md#predicting) have options of their own.
 """
 
 

@@ -22,7 +22,9 @@ class RunOptions(Options):
     define: list[str] | None = unnamed(
         None, "a Python file with your own definitions, which runs first; you can give several", checks.places
     )
-    accept_edits: bool = unnamed(False, "continue a stored run although one of its definitions has been edited")
+    accept_edits: bool = unnamed(
+        False, "continue a run although one of its definitions has been edited, or changes a global variable"
+    )
     stop_after: int | None = unnamed(
         None, "stop early, after this many measurements without a better validation score", integer(1)
     )
