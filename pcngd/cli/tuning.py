@@ -89,6 +89,7 @@ class Tuning:
 
     def in_turn(self, run: Run) -> AbstractContextManager[Any]:
         """Sweeps that share a search wait for each other's runs."""
+        (self.plan.root / LOCKS).mkdir(exist_ok=True)
         lock = FileLock(self.plan.root / LOCKS / digest(self.planner.name(run)))
         while True:
             try:
