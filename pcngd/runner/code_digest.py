@@ -28,7 +28,9 @@ from pcngd.networks.digest import PLAIN
 from pcngd.store.names import short_digest
 
 PACKAGE = Path(pcngd.__file__).resolve().parent
-LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), str(PACKAGE))
+LIBRARIES = (sysconfig.get_path("stdlib"), str(PACKAGE))
+# Packages may lie outside this interpreter's own folder: in the user's, the system's or a borrowed environment.
+FOLDERS_OF_PACKAGES = {"site-packages", "dist-packages"}
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 HOLDERS = (list, tuple, deque, Mapping, partial, MethodType, property, staticmethod, classmethod, Option)
 
@@ -44,12 +46,18 @@ def code_digest(definition: object, stand_in: StandIn = lambda function: None, w
 
 def is_users(definition: FunctionType | type | ModuleType) -> bool:
     if isinstance(definition, FunctionType):
-        return not definition.__code__.co_filename.startswith(LIBRARIES)
+        return not _is_installed(definition.__code__.co_filename)
     if isinstance(definition, ModuleType):
         file = getattr(definition, "__file__", None)
-        return bool(file) and not str(file).startswith(LIBRARIES)
+        return bool(file) and not _is_installed(str(file))
     module = sys.modules.get(definition.__module__)
     return module is None or definition.__module__ == "__main__" or is_users(module)
+
+
+def _is_installed(file: str) -> bool:
+    if file.startswith(LIBRARIES) or not FOLDERS_OF_PACKAGES.isdisjoint(Path(file).parts):
+        return True
+    return file.startswith(str(Path(torch.__file__).parent))  # a cluster's module, or a build from source
 
 
 class _Description:

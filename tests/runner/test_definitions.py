@@ -21,6 +21,7 @@ import MainBlock
 from pcngd import cli
 from pcngd.errors import BadInput
 from pcngd.gradients.gradient import Gradient
+from pcngd.runner.code_digest import code_digest
 
 OWN = {"Dataset": "Rings", "Architecture": "Wide", "algorithm": "ClassMomentum", "beta": 0.5, "DP": 0.2}
 ALGORITHMS = CodeBlocks.definitions().algorithms()
@@ -151,6 +152,16 @@ def test_a_list_in_the_classs_body_is_saved_and_a_global_one_is_refused(tmp_path
     runs.run(tmp_path / "global", status=2, steps=3, define=mine, algorithm="T")
     assert "changes a global" in capsys.readouterr().err
     runs.run(tmp_path / "on purpose", steps=3, define=mine, algorithm="T", accept_edits=True)
+
+
+def test_a_package_from_another_environment_counts_by_its_name():
+    def digest(file, power):
+        names = {}
+        exec(compile(f"def weights(groups): return groups.norms**{power}", file, "exec"), names)
+        return code_digest(names["weights"])
+
+    assert digest("/borrowed/site-packages/library.py", 1) == digest("/borrowed/site-packages/library.py", 2)
+    assert digest("/home/mine.py", 1) != digest("/home/mine.py", 2)
 
 
 class Pictures(torch.utils.data.Dataset):
