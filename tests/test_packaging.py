@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -42,9 +41,8 @@ def test_the_console_commands_sweep_run_and_report(tmp_path, origin):
         package = f"git+{source.as_uri()}"
     # A new environment that borrows the dependencies, which are large.
     venv.create(tmp_path / "env")
-    next((tmp_path / "env").glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(
-        "\n".join(site.getsitepackages())
-    )
+    lent = subprocess.check_output([sys.executable, runs.ROOT / "pcngd/shell/lend_packages.py"], text=True)
+    next((tmp_path / "env").glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(lent)
     programs = tmp_path / "env/bin"
     call(programs / "python", "-m", "pip", "install", "--ignore-installed", *offline, package)
     shutil.rmtree(source)

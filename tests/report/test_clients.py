@@ -15,7 +15,7 @@ from pcngd.report import load
 from pcngd.report.figures import FIGURES, render
 from pcngd.report.speedup import speedups
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")  # of its old versions
 
 
 def last_row(run):

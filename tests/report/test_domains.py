@@ -14,7 +14,7 @@ from pcngd.report import load
 from pcngd.report.comparisons import across
 from pcngd.report.figures import FIGURES, render
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")  # of its old versions
 TRAIN = ["photo", "art"]
 
 

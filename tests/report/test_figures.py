@@ -14,7 +14,7 @@ from pcngd.report.figures import CLASS_FIGURES, FIGURES, figures_of, render, sav
 from pcngd.report.figures.canvas import house_style
 from pcngd.report.figures.curves import own_measure
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::DeprecationWarning:matplotlib")  # of its old versions
 
 
 def drawn(folder, name, **options):
