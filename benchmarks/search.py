@@ -13,13 +13,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-import numpy as np
-
+from benchmarks import small_cifar
 from benchmarks.measuring import ROOT
 from benchmarks.tables import markdown
 from pcngd.cli.tuning import measurements_until
-from pcngd.data.cifar import read_cifar10, read_cifar100
-from pcngd.data.options import DataOptions
 from pcngd.store import files
 from pcngd.store.measures import SELECTED_BY
 from pcngd.store.plan import Plan
@@ -44,31 +41,16 @@ CLIENTS = "--imbalance 30 --clients 10 --partition dirichlet:0.3 --participation
 TEMPERED = f"--define {ROOT}/experiments/variants.py --imbalance 100 --momentum 0.9 --schedule cosine --steps 240"
 STUDIES = {
     "horse-deer": Study(
-        "cifar10", "MultiPerceptron", "SGD SGD+O PCNSGD PCNSGD+O", 64, "--classes 7,4 --imbalance 7 --steps 400", GRID
+        "CIFAR10", "MultiPerceptron", "SGD SGD+O PCNSGD PCNSGD+O", 64, "--classes 7,4 --imbalance 7 --steps 400", GRID
     ),
     # With the rates that a search on one replica, in steps of 3, had missed in the full studies.
-    "animals-vehicles, SGD": Study("cifar10", "CNN", "SGD", 64, SIXTY_TO_ONE, "0.1"),
-    "animals-vehicles, PCNSGD": Study("cifar10", "CNN", "PCNSGD", 64, SIXTY_TO_ONE, "0.3 1 3"),
+    "animals-vehicles, SGD": Study("CIFAR10", "CNN", "SGD", 64, SIXTY_TO_ONE, "0.1"),
+    "animals-vehicles, PCNSGD": Study("CIFAR10", "CNN", "PCNSGD", 64, SIXTY_TO_ONE, "0.3 1 3"),
     "superclasses": Study("superclasses", "CNN", "SGD", 60, "--imbalance 21.93 --steps 400", "0.03"),
-    "automobile-truck": Study("cifar10", "CNN", "BISECTION", 512, WHOLE_SET, "0.01 0.03"),
+    "automobile-truck": Study("CIFAR10", "CNN", "BISECTION", 512, WHOLE_SET, "0.01 0.03"),
     "skewed clients": Study("Digits", "MLP:64x64", "FedAvg", 10, CLIENTS, "0.1"),
-    "variants": Study("cifar10", "CNN", "Tempered", 60, TEMPERED, "0.003"),
+    "variants": Study("CIFAR10", "CNN", "Tempered", 60, TEMPERED, "0.003"),
 }
-
-
-def save_small_cifar(data: Path, results: Path) -> None:
-    for name, read in {"cifar10": read_cifar10, "superclasses": read_cifar100}.items():
-        source = read(DataOptions(DataFolder=str(data)))
-        classes = np.arange(len(source.names))
-        for number, members in enumerate(source.superclasses.values()):
-            classes[members] = number
-        arrays = {}
-        for split, examples, count in (("train", source.train, None), ("test", source.test, HELD_OUT)):
-            assert examples is not None
-            blocks = np.asarray(examples.inputs)[:count].reshape(-1, 3, 8, 4, 8, 4)
-            arrays[f"x_{split}"] = blocks.mean(axis=(3, 5), dtype=np.float32).astype(np.uint8)
-            arrays[f"y_{split}"] = classes[examples.labels[:count]]
-        np.savez(results / f"{name}.npz", allow_pickle=False, **arrays)
 
 
 def sweep(study: Study, folder: Path, rates: str) -> None:
@@ -116,8 +98,8 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=Path("Results/search"))
     parser.add_argument("--only", nargs="+", choices=STUDIES, default=list(STUDIES), metavar="STUDY")
     given = parser.parse_args()
-    given.results.mkdir(parents=True, exist_ok=True)
-    save_small_cifar(given.DataFolder, given.results)
+    for data in ("CIFAR10", "superclasses"):
+        small_cifar.save(given.DataFolder, data, 8, given.results / f"{data}.npz", HELD_OUT)
     rows = [row for name in given.only for row in compared(name, given.results)]
     header = ["study", "rule", "searched rate", "validation", "best given rate", "validation", "steps ÷ the grid's"]
     print(markdown(header, rows))

@@ -8,9 +8,10 @@
 export Dataset=CIFAR10 Imbalance=100 BS=60
 steps=2000 second_stage=400
 [ "$size" = cpu ] || Architecture=ResNet32 GF=8 BS=120 steps=20000 second_stage=4000
+shrink_on_a_cpu CIFAR10 16
 
 for name in ${Rows:-$ROWS}; do
     case $name in mixup-drw | crt | PCNSGD*) known_rate=0.03 ;; *) known_rate=0.01 ;; esac
     LR=${given_rates:-auto:$known_rate} row "$name" --valid-from none --momentum 0.9 --schedule cosine --augment --steps $steps \
-        --measurements 0 --even-measurements 10 --train-sample 1000 --gradient-sample 0
+        --measurements 0 --even-measurements 8 --train-sample 1000 --gradient-sample 0
 done

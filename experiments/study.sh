@@ -29,6 +29,14 @@ search_from() {
     LR=${given_rates:-auto:$1} sweep "${@:2}"
 }
 
+# shrink_on_a_cpu NAME SIDE: the size cpu trains on a copy of CIFAR with smaller images (benchmarks/small_cifar.py).
+shrink_on_a_cpu() {
+    [ "$size" = cpu ] || return 0
+    local copy=$FolderName/$1-$2x$2.npz
+    [ -e "$copy" ] || python_module benchmarks.small_cifar "$DataFolder" "$1" "$2" "$copy"
+    export Dataset=Arrays DataFolder=$copy
+}
+
 # Runs a module of the checkout, but not in a dry run.
 python_module() {
     [[ " ${options[*]} " != *" --dry-run "* ]] || return 0

@@ -4,4 +4,7 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR100 Imbalance=21.93 BS=60
-compare "SGD:0.03 SGD+O:0.03 PCNSGD:0.1 PCNSGD+O:0.03" --classes superclasses --tau-threshold 0.15
+shrink_on_a_cpu superclasses 16
+merging=()
+[ "$size" = cpu ] || merging=(--classes superclasses)  # the small copy is merged already
+compare "SGD:0.03 SGD+O:0.03 PCNSGD:0.1 PCNSGD+O:0.03" "${merging[@]}" --measurements 0 --tau-threshold 0.15

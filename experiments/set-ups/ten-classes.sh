@@ -4,4 +4,5 @@
 . "$(dirname -- "$0")/budgets.sh"
 
 export Dataset=CIFAR10 Imbalance=99.229 BS=60
-compare "SGD:0.03 SGD+O:0.03 PCNSGD:0.1 PCNSGD+O:0.1" --tau-threshold 0.3
+shrink_on_a_cpu CIFAR10 16
+compare "SGD:0.03 SGD+O:0.03 PCNSGD:0.1 PCNSGD+O:0.1" --measurements 0 --tau-threshold 0.3
