@@ -12,11 +12,12 @@ from torch import Tensor, distributed
 from pcngd.gradients import engine
 from pcngd.gradients.gradient import Gradient, Loss, checked_losses, cross_entropy, gradient_of, weighted_loss
 from pcngd.gradients.groups import consecutive_groups
-from pcngd.gradients.joint import JointGradients, OneGradient, Piece, summed_over_processes
+from pcngd.gradients.joint import JointGradients, summed_over_processes
 from pcngd.gradients.matrix import GradientMatrix
 from pcngd.gradients.microbatches import Chunk, even_chunks, plan
 from pcngd.gradients.needs import Needs, needs_of, weights_of_some
-from pcngd.gradients.weighting import GroupGradients, Weigh, Weighting, unit_length, weights_from
+from pcngd.gradients.pieces import OneGradient, Piece
+from pcngd.gradients.weighting import GroupGradients, Weigh, Weighting, inverse_norms, weights_from
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Method:
+class GradientSetup:
     """How gradients are computed."""
 
     parameters: list[Tensor]  # the trainable ones
@@ -55,7 +56,7 @@ class BatchGradients:
     Args:
         model: a function from the inputs to the logits.
         batch: the examples, sorted by class.
-        method: the parameters, the loss, and how the batch is cut into forward passes and processes.
+        setup: the parameters, the loss, and how the batch is cut into forward passes and processes.
 
     Attributes:
         size: the number of examples in the batch.
@@ -68,8 +69,8 @@ class BatchGradients:
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> inputs = torch.tensor([[1.0, 0.0], [1.0, 0.0], [1.0, 0.0], [0.0, 4.0]])
         >>> batch = Batch(lambda rows: (inputs[rows], None), sizes=(3, 1), numbers=torch.tensor([0, 2]), count=3)
-        >>> method = Method([model.weight], loss=lambda outputs, targets: outputs[:, 0])
-        >>> gradients = BatchGradients(model, batch, method)
+        >>> setup = GradientSetup([model.weight], loss=lambda outputs, targets: outputs[:, 0])
+        >>> gradients = BatchGradients(model, batch, setup)
         >>> gradients.matrix().rows.tolist()
         [[3.0, 0.0], [0.0, 0.0], [0.0, 4.0]]
         >>> gradients.total(1 / gradients.size)[model.weight].tolist()
@@ -80,15 +81,15 @@ class BatchGradients:
         [[1.0, 4.0]]
     """
 
-    def __init__(self, model: Callable[[Any], Any], batch: Batch, method: Method) -> None:
+    def __init__(self, model: Callable[[Any], Any], batch: Batch, setup: GradientSetup) -> None:
         self.model = model
         self.batch = batch
-        self.method = method
-        self.parameters = method.parameters
+        self.setup = setup
+        self.parameters = setup.parameters
         self.size = sum(batch.sizes)
-        self.max_rows = method.max_rows or max(1, self.size)
-        may_join = (method.one_pass and len(batch.sizes) >= method.fewest_groups) or method.max_rows is None
-        self.plan = plan(batch.sizes, self.max_rows, may_join, method.rank, method.processes)
+        self.max_rows = setup.max_rows or max(1, self.size)
+        may_join = (setup.one_pass and len(batch.sizes) >= setup.fewest_groups) or setup.max_rows is None
+        self.plan = plan(batch.sizes, self.max_rows, may_join, setup.rank, setup.processes)
         self.loss = batch.numbers.new_zeros((), dtype=torch.float64)
         self.norms = self.loss.new_zeros(batch.count)
         self._loss_sums: dict[range, Tensor] = {}  # by the rows of a forward pass, which may run twice
@@ -101,13 +102,13 @@ class BatchGradients:
         """
         gradient = self._plain_gradient(self.plan.rows, weight)
         self._note_loss()
-        if self.method.processes == 1:
+        if self.setup.processes == 1:
             return gradient
         return summed_over_processes(gradient, self.parameters, distributed.all_reduce)
 
     def normalised_sum(self) -> Gradient:
         """Returns Σ_l g_l / max(‖g_l‖, 1e-12), by parameter. Its memory does not grow with the number of classes."""
-        direction, _ = self.sweep(unit_length)
+        direction, _ = self.sum_in_turn(inverse_norms)
         return direction
 
     def weighted_sum(self, weighting: Weighting) -> Gradient:
@@ -129,7 +130,7 @@ class BatchGradients:
             def weigh(norms: Tensor, places: slice | Tensor) -> Tensor:
                 return weights_of_some(weighting, numbers[places], sizes[places], norms)
 
-            direction, _ = self.sweep(weigh)
+            direction, _ = self.sum_in_turn(weigh)
             return direction
         groups = self.at_once()
         rows = torch.arange(len(numbers), device=numbers.device)
@@ -154,14 +155,14 @@ class BatchGradients:
 
     def at_once(self) -> GroupGradients:
         """Returns the gradients of the classes that are present, in the batch's order."""
-        groups = self._joint(self.method.approximate).at_once()
+        groups = self._joint(self.setup.approximate).at_once()
         self._note_loss()
         self.norms.index_copy_(0, self.batch.numbers, groups.norms)
         return groups
 
-    def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
+    def sum_in_turn(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
         """Returns Σ_l w_l·g_l and the present classes' norms, where `weigh` gets a few classes at a time."""
-        direction, norms = self._joint(self.method.approximate).sweep(weigh)
+        direction, norms = self._joint(self.setup.approximate).sum_in_turn(weigh)
         self._note_loss()
         self.norms.index_copy_(0, self.batch.numbers, norms)
         return direction.dense(), norms
@@ -177,19 +178,19 @@ class BatchGradients:
         return together + alone
 
     def _joint(self, approximate: bool) -> JointGradients:
-        all_reduce = distributed.all_reduce if self.method.processes > 1 else None
+        all_reduce = distributed.all_reduce if self.setup.processes > 1 else None
         pieces = self.pieces(approximate)
         return JointGradients(pieces, len(self.batch.sizes), self.plan.shared, self.parameters, all_reduce)
 
     def _engine_pass(self, chunk: Chunk, approximate: bool) -> engine.Pass:
-        method = self.method
+        setup = self.setup
         groups = consecutive_groups(self.batch.sizes[chunk.groups.start : chunk.groups.stop], self.loss.device)
         inputs, targets = self.batch.fetch(chunk.rows)
         engine_pass = engine.forward(
-            self.model, inputs, targets, method.loss, groups, self.parameters, method.one_pass, approximate
+            self.model, inputs, targets, setup.loss, groups, self.parameters, setup.one_pass, approximate
         )
         if engine_pass.slowdown:
-            method.when_slow(engine_pass.slowdown)
+            setup.when_slow(engine_pass.slowdown)
         self._loss_sums[chunk.rows] = engine_pass.losses.detach().sum()
         return engine_pass
 
@@ -200,8 +201,8 @@ class BatchGradients:
         total = Gradient()
         for some_rows in even_chunks(rows, self.max_rows):
             inputs, targets = self.batch.fetch(some_rows)
-            with torch.enable_grad(), self.method.watch():
-                losses = checked_losses(self.method.loss(self.model(inputs), targets), len(some_rows))
+            with torch.enable_grad(), self.setup.watch():
+                losses = checked_losses(self.setup.loss(self.model(inputs), targets), len(some_rows))
             self._loss_sums[some_rows] = losses.detach().sum()
             if isinstance(weight, Tensor):
                 # Nothing will normalise this sum, so it needs no repair of a well-fitted example's rounding.
@@ -220,7 +221,7 @@ class BatchGradients:
         while self._loss_sums:
             _, loss_sum = self._loss_sums.popitem()
             self.loss.add_(loss_sum, alpha=1 / self.size)
-        if self.method.processes > 1:
+        if self.setup.processes > 1:
             distributed.all_reduce(self.loss)
 
 

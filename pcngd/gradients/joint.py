@@ -3,10 +3,16 @@
 A step consists of *pieces*, which are computed one at a time. A group that lies in one piece is weighted there. A
 group that is *split* over several pieces or processes must have its gradient summed first, since its weight depends
 on the norm of the sum. A group's *place* is its index among the groups that are present in the step.
+
+`JointGradients` takes one of three routes:
+- `sum_in_turn` serves weights that depend only on a group's own norm, as PCNSGD's do. It visits the pieces once.
+- `at_once` serves weights that depend on several groups. It holds all their gradients in a `matrix`.
+- Where that matrix would not fit, `at_once` gives a `TwoVisits`, which computes every piece twice.
+
+The usual step is a single piece. Both methods then only compute that piece, and nothing else in this file runs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +21,7 @@ from torch import Tensor
 from pcngd.gradients.engine import Pass
 from pcngd.gradients.gradient import Gradient
 from pcngd.gradients.matrix import GradientMatrix, zero_matrix
+from pcngd.gradients.pieces import OneGradient, Piece, RunningSum, as_index, index_tensor
 from pcngd.gradients.replay import Snapshot
 from pcngd.gradients.weighting import GroupGradients, Weigh
 
@@ -22,62 +29,6 @@ from pcngd.gradients.weighting import GroupGradients, Weigh
 MAX_NUMBERS = 2**28
 
 AllReduce = Callable[[Tensor], Any]
-
-
-class OneGradient:
-    """The gradient of a single group, from ordinary backward passes."""
-
-    def __init__(self, whole: Gradient) -> None:
-        self.whole = whole
-        self.norms = whole.norm()[None]
-
-    def gram(self) -> Tensor:
-        return self.norms.square()[None]
-
-    def gradient(self, group: int) -> Gradient:
-        return self.whole
-
-    def weighted_sum(self, weights: Tensor) -> Gradient:
-        return Gradient((parameter, part * weights[0]) for parameter, part in self.whole.items())
-
-
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """A part of the step that this process computes at once."""
-
-    places: Sequence[int]  # of its groups, in rising order
-    compute: Callable[[], Pass | OneGradient]
-
-
-class RunningSum:
-    """Σ_l w_l·g_l and the norms ‖g_l‖, over the groups that have been added. Without `weigh`, only the norms."""
-
-    def __init__(self, weigh: Weigh | None, count: int, device: torch.device) -> None:
-        self.weigh = weigh
-        self.total = Gradient()
-        self.norms = torch.zeros(count, dtype=torch.float64, device=device)
-
-    def add(self, gradients: GroupGradients, places: Sequence[int], members: Sequence[int]) -> None:
-        """Adds the groups with the indices `members` among `gradients`. They have these `places` in the step."""
-        in_step = _index(places, self.norms.device)
-        in_gradients = _index(members, self.norms.device)
-        norms = gradients.norms[in_gradients]
-        self.norms[in_step] = norms
-        if self.weigh is None:
-            return
-        weights = self.weigh(norms, in_step)
-        if isinstance(gradients, OneGradient):
-            self.total.add(gradients.whole, weights[0])  # without a scaled copy
-            return
-        all_weights = torch.zeros_like(gradients.norms)
-        all_weights[in_gradients] = weights.to(all_weights.dtype)
-        self.include(gradients.weighted_sum(all_weights).dense())
-
-    def include(self, part: Gradient) -> None:
-        if self.total:
-            self.total.add(part)
-        else:
-            self.total = part
 
 
 class JointGradients:
@@ -116,13 +67,13 @@ class JointGradients:
         self._snapshots: dict[Piece, Snapshot] = {}
         self._held: dict[Piece, Pass | OneGradient] = {}  # at most one
 
-    def sweep(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
+    def sum_in_turn(self, weigh: Weigh) -> tuple[Gradient, Tensor]:
         """Σ_l w_l·g_l and the norms, where `weigh` gets a few groups at a time. Memory does not grow with them."""
         if self.is_one_piece or (self.approximate and self.split):
             groups = self.at_once()
             weights = weigh(groups.norms, slice(0, self.count))
             return groups.weighted_sum(weights), groups.norms
-        return self.go_through(weigh, self.split)
+        return self.visit_pieces(weigh, self.split)
 
     def at_once(self) -> GroupGradients:
         """All groups together, for weights that depend on several of them."""
@@ -131,7 +82,7 @@ class JointGradients:
         if self.count <= self.rows_at_a_time() and not self.approximate:
             return self.matrix()
         self.may_repeat = True
-        return TwoSweeps(self)
+        return TwoVisits(self)
 
     def matrix(self, numbers: Tensor | None = None, height: int | None = None) -> GradientMatrix:
         """The group at place l fills row `numbers[l]` of `height` rows. By default, it fills row l."""
@@ -140,7 +91,7 @@ class JointGradients:
         rows, columns = zero_matrix(height or self.count, self.parameters)
         for piece in self.pieces:
             members = range(len(piece.places))
-            self._add_to_rows(piece, members, rows, columns, numbers[_index(piece.places, self.device)])
+            self._add_to_rows(piece, members, rows, columns, numbers[as_index(piece.places, self.device)])
         return self._over_processes(rows)
 
     def rows_at_a_time(self) -> int:
@@ -152,8 +103,8 @@ class JointGradients:
         block_of = {place: index // block_size for index, place in enumerate(split)}
         return [{block_of[place] for place in piece.places if place in block_of} or {0} for piece in self.pieces]
 
-    def go_through(self, weigh: Weigh | None, split: Sequence[int]) -> tuple[Gradient, Tensor]:
-        """One sweep over the pieces, in which the groups of `split` are summed before they are weighted."""
+    def visit_pieces(self, weigh: Weigh | None, split: Sequence[int]) -> tuple[Gradient, Tensor]:
+        """Σ_l w_l·g_l and the norms. The groups of `split` are summed before they are weighted."""
         local_sum = RunningSum(weigh, self.count, self.device)
         if split:
             split_sum = self._sum_blocks(split, local_sum)
@@ -181,7 +132,7 @@ class JointGradients:
             for piece, blocks in zip(self.pieces, blocks_of_pieces, strict=True):
                 in_block = [member for member, place in enumerate(piece.places) if place in row_of]
                 if in_block:
-                    row_numbers = _on_device([row_of[piece.places[member]] for member in in_block], self.device)
+                    row_numbers = index_tensor([row_of[piece.places[member]] for member in in_block], self.device)
                     self._add_to_rows(piece, in_block, rows, columns, row_numbers)
                 unsplit = [member for member, place in enumerate(piece.places) if place not in split_places]
                 if unsplit and number == max(blocks):
@@ -191,6 +142,7 @@ class JointGradients:
         return split_sum
 
     def _finish(self, piece: Piece, members: Sequence[int], running_sum: RunningSum) -> None:
+        """Weights the piece's groups with the indices `members`, which lie in no other piece."""
         running_sum.add(self._computed(piece), [piece.places[member] for member in members], members)
         if running_sum.weigh:
             self._held.clear()  # a weighted sum uses up the engine's pass
@@ -200,19 +152,21 @@ class JointGradients:
     ) -> None:
         """Adds the gradients of the piece's groups `members` to these `rows` of a matrix. `columns` are its views."""
         gradients = self._computed(piece)
-        if isinstance(gradients, OneGradient) or 2 * len(members) <= len(piece.places):
+        are_few = 2 * len(members) <= len(piece.places)
+        if isinstance(gradients, OneGradient) or are_few:
             for member, row in zip(members, rows.split(1), strict=True):
                 for parameter, part in gradients.gradient(member).items():
                     column = columns[parameter]
                     column.index_add_(0, row, part.to_dense().reshape(1, -1).to(column.dtype))
-        elif set(self.split).isdisjoint(piece.places):
+        elif set(self.split).isdisjoint(piece.places):  # no other piece adds to these rows
             gradients.write_rows(columns, rows)
         else:
             piece_matrix, piece_columns = zero_matrix(len(piece.places), self.parameters)
             gradients.write_rows(piece_columns, torch.arange(len(piece.places), device=self.device))
-            matrix.index_add_(0, rows, piece_matrix[_index(members, self.device)])
+            matrix.index_add_(0, rows, piece_matrix[as_index(members, self.device)])
 
     def _computed(self, piece: Piece) -> Pass | OneGradient:
+        """A piece that is computed again gets the same random draws and buffers as the first time."""
         if piece in self._held:
             return self._held[piece]
         self._held.clear()  # before the next forward pass
@@ -231,12 +185,12 @@ class JointGradients:
         return GradientMatrix(rows, self.parameters)
 
 
-class TwoSweeps:
-    """Groups that cannot all be held: one sweep over the step gives their norms, and another their weighted sum."""
+class TwoVisits:
+    """Groups that cannot all be held: one visit to the pieces gives their norms, and another their weighted sum."""
 
     def __init__(self, joint: JointGradients) -> None:
         self.joint = joint
-        _, self.norms = joint.go_through(None, joint.split)
+        _, self.norms = joint.visit_pieces(None, joint.split)
 
     def gram(self) -> Tensor:
         return self.joint.matrix().gram()
@@ -244,7 +198,7 @@ class TwoSweeps:
     def weighted_sum(self, weights: Tensor) -> Gradient:
         # Approximate group gradients serve only for their norms. The sum takes each piece's true backward pass.
         split = () if self.joint.approximate else self.joint.split
-        total, _ = self.joint.go_through(lambda norms, places: weights[places], split)
+        total, _ = self.joint.visit_pieces(lambda norms, places: weights[places], split)
         return total
 
 
@@ -252,14 +206,3 @@ def summed_over_processes(gradient: Gradient, parameters: list[Tensor], all_redu
     vector = gradient.flat(parameters)
     all_reduce(vector)
     return Gradient.from_flat(vector, parameters)
-
-
-def _index(rising: Sequence[int], device: torch.device) -> slice | Tensor:
-    """A slice where one will do, since that needs no copy to the device."""
-    if rising[-1] - rising[0] == len(rising) - 1:
-        return slice(rising[0], rising[-1] + 1)
-    return _on_device(rising, device)
-
-
-def _on_device(numbers: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor(numbers).to(device, non_blocking=True)

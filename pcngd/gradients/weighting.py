@@ -61,8 +61,8 @@ Weighting = Callable[[GroupStatistics], Any]
 Weigh = Callable[[Tensor, slice | Tensor], Tensor]
 
 
-def unit_length(norms: Tensor, places: slice | Tensor | None = None) -> Tensor:
-    """The weights that normalise. A zero gradient adds nothing, and a tiny one stays finite."""
+def inverse_norms(norms: Tensor, places: slice | Tensor | None = None) -> Tensor:
+    """1 / ‖g_l‖, for `pcngd.backward` and `normalised_sum`. The runner's rules call `CodeBlocks.unit_norm` instead."""
     return norms.clamp(min=SMALLEST_NORM).reciprocal()
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from pcngd.gradients import engine, independence
-from pcngd.gradients.batch import Batch, BatchGradients, Method
+from pcngd.gradients.batch import Batch, BatchGradients, GradientSetup
 from pcngd.gradients.gradient import checked_losses
 from pcngd.gradients.graph import Graph
 from pcngd.gradients.groups import consecutive_groups
-from pcngd.gradients.joint import Piece
+from pcngd.gradients.pieces import Piece
 from pcngd.gradients.sigmoids import LossesFromLogits
 from pcngd.library.micro_batch import MicroBatch, Work
 from pcngd.library.nested import join_rows, plain_parts, take_rows
@@ -41,10 +41,10 @@ class ChunkedBatch(MicroBatch):
         parameters = self.work.parameters
         sizes = tuple(self.ids.bincount().tolist())
         batch = Batch(self._fetch, sizes, torch.arange(len(sizes), device=parameters[0].device), len(sizes))
-        method = Method(
+        setup = GradientSetup(
             parameters, self._noted_losses, self.chunk_size, when_slow=self._note_slowdown, watch=LossesFromLogits
         )
-        pieces = BatchGradients(self.work.run, batch, method).pieces()
+        pieces = BatchGradients(self.work.run, batch, setup).pieces()
         return [replace(piece, places=[places[group] for group in piece.places]) for piece in pieces]
 
     def finish(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pcngd.gradients import engine
 from pcngd.gradients.gradient import Loss
 from pcngd.gradients.groups import groups_on_host
-from pcngd.gradients.joint import Piece
+from pcngd.gradients.pieces import Piece
 from pcngd.gradients.precision import upcast
 from pcngd.gradients.replay import Snapshot
 from pcngd.library.losses import LossWatch, default_loss

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pcngd.gradients.gradient import Gradient, Loss, trainable
 from pcngd.gradients.independence import has_batch_norm_in_training
 from pcngd.gradients.joint import JointGradients
-from pcngd.gradients.weighting import Weighting, unit_length, weights_from
+from pcngd.gradients.weighting import Weighting, inverse_norms, weights_from
 from pcngd.library import misuse
 from pcngd.library.calls import caller
 from pcngd.library.chunks import ChunkedBatch
@@ -85,7 +85,7 @@ class Step:
         with no_sync(self.model):
             gradients = self._joint_gradients(present, split=(holders[present] > 1).nonzero()[0].tolist())
             if self.weights is None:
-                direction, norms = gradients.sweep(self._to_unit_length)
+                direction, norms = gradients.sum_in_turn(self._to_unit_length)
             else:
                 direction, norms = self._weighted_sum(self.weights, gradients, present, sizes[present])
         for batch in self.batches:
@@ -133,7 +133,7 @@ class Step:
         return gradients
 
     def _to_unit_length(self, norms: Tensor, places: Any) -> Tensor:
-        return _with_overflows(unit_length(self.unscaled(norms)), norms)
+        return _with_overflows(inverse_norms(self.unscaled(norms)), norms)
 
     def _weighted_sum(
         self, weighting: Weighting, gradients: JointGradients, numbers: np.ndarray, sizes: np.ndarray

@@ -27,7 +27,9 @@ KEYS = ("grad/norm", "grad/cosine", "grad/projection", "grad/total_norm", "grad/
 class ClassGradients:
     def __init__(self, trainer: Trainer[Any], wanted: int | None, stored_sizes: list[int] | None = None) -> None:
         self.trainer = trainer
-        self.method = replace(trainer.method, loss=cross_entropy, approximate=False, when_slow=lambda slowdown: None)
+        self.gradient_setup = replace(
+            trainer.gradient_setup, loss=cross_entropy, approximate=False, when_slow=lambda slowdown: None
+        )
         train = trainer.splits["train"]
         counts = np.array(trainer.data.counts)
         if wanted is None:
@@ -61,14 +63,14 @@ class ClassGradients:
             return measures
         if self.held_rows is not None:
             return measures | self._over_processes(self.held_rows)
-        gradients = BatchGradients(self.trainer.model, self.sample, self.method)
+        gradients = BatchGradients(self.trainer.model, self.sample, self.gradient_setup)
         if self.holds_all:
             matrix = gradients.matrix()
             mean = matrix.weighted_sum(self.shares)
             measures["grad/cosine"] = cosine_matrix(matrix.rows)
             measures["grad/projection"] = self._projections(matrix)
         else:
-            mean, _ = gradients.sweep(lambda norms, places: self.shares[places])
+            mean, _ = gradients.sum_in_turn(lambda norms, places: self.shares[places])
         measures["grad/norm"] = gradients.norms.cpu() / torch.tensor(self.sample_sizes)
         return measures | self._by_layer(mean)
 
@@ -76,7 +78,7 @@ class ClassGradients:
         next_batch = self.trainer.next_batch_by_class()  # looking at it draws no random number
         if next_batch is None:
             return None
-        matrix = BatchGradients(self.trainer.model, next_batch, self.method).matrix()
+        matrix = BatchGradients(self.trainer.model, next_batch, self.gradient_setup).matrix()
         is_undefined = matrix.norms * whole_set.norms == 0
         return matrix.cosines_with(whole_set).masked_fill(is_undefined, torch.nan)
 
@@ -92,7 +94,7 @@ class ClassGradients:
         norms = []
         kept = []
         mean = Gradient()
-        alone = replace(self.method, rank=0, processes=1)
+        alone = replace(self.gradient_setup, rank=0, processes=1)
         for rows, share in zip(held_rows, self.shares, strict=True):
             gradient = BatchGradients(trainer.model, batch_of(trainer.splits["train"], rows), alone).total(1.0)
             vector = gradient.flat(trainer.parameters)[None]

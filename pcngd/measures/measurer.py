@@ -123,7 +123,7 @@ class Measurer:
 
     def _predict(self, name: str) -> Predictions:
         trainer = self.trainer
-        max_rows = trainer.method.max_rows or 1
+        max_rows = trainer.gradient_setup.max_rows or 1
         needs_logits = not all(isinstance(score, Score) for score in self.scores.values())
         if name != "train" or self.train_rows is None:
             return predict(trainer, name, trainer.splits[name].pieces(trainer.machine, max_rows), None, needs_logits)

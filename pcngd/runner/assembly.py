@@ -72,7 +72,7 @@ def assemble(
         network_name=network.Architecture,
         data=data,
         algorithms=settings.algorithms,
-        family=settings.family,
+        family_options=settings.family,
         options=settings.training,
         machine=machine,
         seed=seed,

@@ -17,7 +17,7 @@ from pcngd.algorithms.federated import Federated
 from pcngd.algorithms.per_class import Rule, RuleRun
 from pcngd.config.entries import Entry
 from pcngd.config.training import TrainingOptions
-from pcngd.gradients.batch import Batch, BatchGradients, Method
+from pcngd.gradients.batch import Batch, BatchGradients, GradientSetup
 from pcngd.gradients.gradient import Gradient
 from pcngd.training.losses import make_loss, parts_of
 from pcngd.training.optimiser import Optimiser
@@ -86,14 +86,14 @@ def _direction(rule: Rule, sizes: tuple[int, ...], scales: tuple[float, ...]) ->
     weights = nn.Parameter(_generic(3))
     model = nn.ParameterList([weights])
     examples = _generic(sum(sizes), 3) * torch.from_numpy(np.repeat(scales, sizes))[:, None]
-    method = Method([weights], lambda outputs, targets: outputs, max_rows=sum(sizes), one_pass=False)
+    setup = GradientSetup([weights], lambda outputs, targets: outputs, max_rows=sum(sizes), one_pass=False)
 
     def gradients_on(inputs: Tensor) -> BatchGradients:
         def fetch(rows: range) -> tuple[Tensor, None]:
             return inputs[rows.start : rows.stop], None
 
         batch = Batch(fetch, sizes, torch.arange(len(sizes)), len(sizes))
-        return BatchGradients(lambda rows: rows @ weights, batch, method)
+        return BatchGradients(lambda rows: rows @ weights, batch, setup)
 
     whole_set = gradients_on(examples * _generic(sum(sizes), 3).flip(1))
     rule.run = RuleRun(model, [weights], torch.tensor(sizes), lambda: 0, whole_set.matrix)

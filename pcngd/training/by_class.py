@@ -14,7 +14,7 @@ from pcngd.algorithms.per_class import PerClassOptions, Rule
 from pcngd.data.loaders import Batches, whole_batch
 from pcngd.data.samplers import whole_set
 from pcngd.errors import BadInput, notice, say
-from pcngd.gradients.batch import Batch, BatchGradients, Method
+from pcngd.gradients.batch import Batch, BatchGradients, GradientSetup
 from pcngd.gradients.gradient import Gradient
 from pcngd.training.augment import mixed_up
 from pcngd.training.domain_groups import Regrouped, training_groups
@@ -29,7 +29,7 @@ class Phase:
 
     rule: Rule
     batches: Batches
-    method: Method
+    setup: GradientSetup
     rate: float
 
 
@@ -37,16 +37,17 @@ class ClassTrainer(Trainer[Batch]):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.refuse_to_split_coupled_examples()
-        self.family: PerClassOptions = job.family
+        self.class_options: PerClassOptions = job.family_options
         self.grouped = self.splits["train"]
         self.group_names: list[str] = []
-        if self.family.group_by != "class":
-            groups, self.group_names = training_groups(job.data, by_class_too=self.family.group_by == "class+domain")
-            say(f"--group-by {self.family.group_by} makes {len(self.group_names)} groups, in place of the classes.")
+        group_by = self.class_options.group_by
+        if group_by != "class":
+            groups, self.group_names = training_groups(job.data, by_class_too=group_by == "class+domain")
+            say(f"--group-by {group_by} makes {len(self.group_names)} groups, in place of the classes.")
             self.grouped = Regrouped(self.splits["train"], groups)
         self.first_phase = None
-        if self.family.first_rule:
-            self.first_phase = self._phase(job, "first_rule", self.family.first_lr or self.options.LR)
+        if self.class_options.first_rule:
+            self.first_phase = self._phase(job, "first_rule", self.class_options.first_lr or self.options.LR)
         self.phase = self._phase(job, "algorithm", self.options.LR)
         self.batches = self.phase.batches
         self.steps_per_epoch = self.batches.steps
@@ -54,7 +55,7 @@ class ClassTrainer(Trainer[Batch]):
         self.optimiser = Optimiser(self.parameters, self.options)
 
     def current_phase(self) -> Phase:
-        if self.first_phase and self.step < (self.family.first_steps or 0):
+        if self.first_phase and self.step < (self.class_options.first_steps or 0):
             return self.first_phase
         return self.phase
 
@@ -65,12 +66,12 @@ class ClassTrainer(Trainer[Batch]):
         """A list holds each class's inputs and targets, as the loaders yield them."""
         if not isinstance(batch, Batch):
             batch = self._with_additions(self._from_loaders(batch))
-        if self.family.sam:
-            return self._sharpness_aware(batch, self.family.sam)
+        if self.class_options.sam:
+            return self._sharpness_aware(batch, self.class_options.sam)
         return self._direction(batch)
 
     def update(self, direction: Gradient) -> None:
-        if self.step == self.family.first_steps:
+        if self.step == self.class_options.first_steps:
             self.optimiser.forget()  # the two rules' directions differ in scale
         super().update(direction)
 
@@ -80,7 +81,7 @@ class ClassTrainer(Trainer[Batch]):
     def examples_seen(self) -> int:
         if not self.first_phase:
             return self.batches.examples_seen(self.step)
-        early = min(self.step, self.family.first_steps or 0)
+        early = min(self.step, self.class_options.first_steps or 0)
         late = self.batches.examples_seen(self.step) - self.batches.examples_seen(early)
         return self.first_phase.batches.examples_seen(early) + late
 
@@ -105,8 +106,8 @@ class ClassTrainer(Trainer[Batch]):
     def _with_additions(self, batch: Batch) -> Batch:
         """As --augment and --mixup ask."""
         batch = self.augmented(batch, self.step)
-        if self.family.mixup:
-            batch = mixed_up(batch, self.family.mixup, (self.seed, seeds.MIXUP, self.step))
+        if self.class_options.mixup:
+            batch = mixed_up(batch, self.class_options.mixup, (self.seed, seeds.MIXUP, self.step))
         return batch
 
     def _from_loaders(self, parts: Sequence[tuple[Tensor, Tensor]]) -> Batch:
@@ -133,7 +134,7 @@ class ClassTrainer(Trainer[Batch]):
     def _direction(self, batch: Batch) -> Gradient:
         phase = self.current_phase()
         self.seed_dropout(self.step, self.machine.rank)
-        gradients = BatchGradients(self.model, batch, phase.method)
+        gradients = BatchGradients(self.model, batch, phase.setup)
         direction = self.direction_of(phase.rule, gradients)
         self.note_finite(gradients.finite())
         return direction
@@ -158,16 +159,17 @@ class ClassTrainer(Trainer[Batch]):
         return direction
 
     def _phase(self, job: Job, role: str, rate: float) -> Phase:
+        """`role` is the option that names the rule: `algorithm` or `first_rule`."""
         prototype: Rule = job.algorithms[role]
         counts = np.array(self.grouped.counts)
         prototype.batches.warn_if_small(counts, self.options.BS)
-        method = replace(self.method, max_rows=self._rows_at_once(prototype))
+        setup = replace(self.gradient_setup, max_rows=self._rows_at_once(prototype))
         self.check_room_for(prototype, len(counts))
         self._notice_cancelled_weights(prototype)
         counts_on_device = torch.from_numpy(counts).to(self.machine.device)
-        rule = self.started(prototype, counts_on_device, lambda: whole_batch(self.grouped), self.method)
+        rule = self.started(prototype, counts_on_device, lambda: whole_batch(self.grouped), self.gradient_setup)
         self.algorithms[role] = rule
-        return Phase(rule, Batches(self.grouped, prototype.batches, self.options.BS, self.seed), method, rate)
+        return Phase(rule, Batches(self.grouped, prototype.batches, self.options.BS, self.seed), setup, rate)
 
     def _rows_at_once(self, rule: Rule) -> int | None:
         """The examples in one forward pass. None keeps the batch whole."""
@@ -180,9 +182,9 @@ class ClassTrainer(Trainer[Batch]):
             return self.options.BS
         if self.anatomy.has_dropout:
             return None  # so that both engines get the same masks
-        return self.method.max_rows
+        return self.gradient_setup.max_rows
 
     def _notice_cancelled_weights(self, rule: Rule) -> None:
-        if self.options.weights_entry and rule.cancels_class_weights() and self.family.group_by != "domain":
+        if self.options.weights_entry and rule.cancels_class_weights() and self.class_options.group_by != "domain":
             weights = f"--loss {self.options.loss}" if self.options.reweight_from is None else "--reweight-from"
             notice(f"{rule.name} normalises each class's gradient, which cancels the weights of {weights}.")

@@ -34,7 +34,7 @@ class DomainTrainer(Trainer[DomainBatch]):
         super().__init__(job)
         self.refuse_to_split_coupled_examples()
         self.grouped = Regrouped(self.splits["train"], training_domains(job.data))
-        self.takes_whole_set: bool = job.family.whole_set
+        self.takes_whole_set: bool = job.family_options.whole_set
         self.objective: Objective = deepcopy(job.algorithms["algorithm"])
         self.algorithms["algorithm"] = self.objective
         self._check_features()
@@ -85,7 +85,7 @@ class DomainTrainer(Trainer[DomainBatch]):
         self.objective.run = DomainRun(
             logits=self._logits,
             logits_and_features=self._logits_and_features,
-            loss=self.method.loss,
+            loss=self.gradient_setup.loss,
             counts=torch.tensor(self.grouped.counts, dtype=machine.dtype).to(machine.device),
             feature_width=head.in_features if head else 0,
             budget=self.budget,

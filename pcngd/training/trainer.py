@@ -19,7 +19,7 @@ from pcngd.config.training import TrainingOptions
 from pcngd.data.on_device import Decoder, Split
 from pcngd.data.prepare import Data
 from pcngd.errors import BadInput, blamed_on, notice
-from pcngd.gradients.batch import Batch, BatchGradients, Method
+from pcngd.gradients.batch import Batch, BatchGradients, GradientSetup
 from pcngd.gradients.engine import Slowdown
 from pcngd.gradients.gradient import Gradient, trainable
 from pcngd.gradients.matrix import GradientMatrix
@@ -45,7 +45,7 @@ class Job:
     network_name: str
     data: Data
     algorithms: Mapping[str, Any]  # by role: `algorithm`, and perhaps `first_rule` or `local_rule`
-    family: Any  # the options of the algorithm's kind
+    family_options: Any  # those that all algorithms on classes, on clients or on domains share
     options: TrainingOptions
     machine: Machine
     seed: int
@@ -87,7 +87,7 @@ class Trainer(ABC, Generic[Drawn]):
         }
         self.parameters = trainable(self.model)
         self.anatomy = examine(self.model, self.splits["train"].first_inputs(2), self.network_name, classes)
-        self.method = Method(
+        self.gradient_setup = GradientSetup(
             self.parameters,
             self._checked_loss(job),
             self.anatomy.rows_at_once(self.machine.device),
@@ -151,13 +151,13 @@ class Trainer(ABC, Generic[Drawn]):
     def seed_dropout(self, *key: int) -> None:
         seeds.seed_device(self.machine.device, seeds.derived_seed(self.seed, seeds.DROPOUT, *key))
 
-    def started(self, prototype: Rule, counts: Tensor, whole_set: Callable[[], Batch], method: Method) -> Rule:
+    def started(self, prototype: Rule, counts: Tensor, whole_set: Callable[[], Batch], setup: GradientSetup) -> Rule:
         """A fresh copy of a per-class rule, for the examples of which `whole_set()` makes one batch."""
 
         def whole_set_gradients() -> GradientMatrix:
             torch.clear_autocast_cache()  # the rule may have changed the weights
             with evaluating(self.model):
-                return BatchGradients(self.model, whole_set(), method).matrix()
+                return BatchGradients(self.model, whole_set(), setup).matrix()
 
         rule = deepcopy(prototype)
         rule.run = RuleRun(self.model, self.parameters, counts, lambda: self.step, whole_set_gradients)

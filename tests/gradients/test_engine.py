@@ -21,7 +21,7 @@ from pcngd.gradients.gradient import cross_entropy
 from pcngd.gradients.groups import groups_on_host
 from pcngd.gradients.layers import convolution
 from pcngd.gradients.matrix import zero_matrix
-from pcngd.gradients.weighting import unit_length
+from pcngd.gradients.weighting import inverse_norms
 
 CPU = torch.device("cpu")
 
@@ -51,7 +51,7 @@ def without_subtraction(logits, targets):
 
 
 def direction_of(done, model):
-    return done.weighted_sum(unit_length(done.norms)).flat(naive.trainable(model))
+    return done.weighted_sum(inverse_norms(done.norms)).flat(naive.trainable(model))
 
 
 @pytest.mark.parametrize(("has_room", "arrangement"), [(True, "host"), (False, "unseen")])

@@ -9,7 +9,7 @@ import torch
 from pcngd.training.clients.batches import PADDING
 from pcngd.training.clients.stacked_layers import Dense
 from pcngd.training.clients.weights import Flat
-from pcngd.training.clients.work import Results
+from pcngd.training.clients.work import ClientUpdates
 
 
 class ClassSums:
@@ -24,7 +24,7 @@ class ClassSums:
         """Their deltas must be those of the examples' plain losses."""
         self.steps.append([copy(layer) for layer in layers])
 
-    def results(self, clients: Sequence[int], rows: np.ndarray) -> Iterator[Results]:
+    def results(self, clients: Sequence[int], rows: np.ndarray) -> Iterator[ClientUpdates]:
         """`rows` go by step, client and place in the batch."""
         for place, client in enumerate(clients):
             client_rows = rows[:, place].ravel()
@@ -42,4 +42,4 @@ class ClassSums:
                     torch.mm(delta.T, taken, out=weight_sum)
                 if layer_by_step[0].bias is not None:
                     next(parts).copy_(torch.stack([delta.sum(0) for delta in class_deltas]))
-            yield Results([client] * len(classes), sums, buffers=sums[:1, :0], classes=classes.tolist())
+            yield ClientUpdates([client] * len(classes), sums, buffers=sums[:1, :0], classes=classes.tolist())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pcngd.algorithms.federated import Clients, Federated
 from pcngd.training.clients.weights import Flat
-from pcngd.training.clients.work import Results, RoundConfig, Task
+from pcngd.training.clients.work import ClientUpdates, RoundConfig, Task
 
 
 class Cohort:
@@ -55,11 +55,11 @@ class Cohort:
         if stepped:
             torch._foreach_add_(stepped, directions, alpha=-self.rate)
 
-    def results(self, buffers: Tensor) -> Results:
+    def results(self, buffers: Tensor) -> ClientUpdates:
         weights = self._weights()
         state_changes = self._state_changes(weights)
         changes = torch.sub(self.config.start, weights, out=weights)
-        return Results(self.clients, changes, buffers, iterates=self.iterates, state_changes=state_changes)
+        return ClientUpdates(self.clients, changes, buffers, iterates=self.iterates, state_changes=state_changes)
 
     def _state_changes(self, weights: Tensor) -> Tensor | None:
         config = self.config

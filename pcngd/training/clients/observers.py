@@ -9,7 +9,7 @@ from torch import Tensor
 from pcngd.data.prepare import Data
 from pcngd.machine import Machine
 from pcngd.training.clients.population import Population
-from pcngd.training.clients.work import Results
+from pcngd.training.clients.work import ClientUpdates
 
 MOST_RECALLS = 4096  # clients times classes
 
@@ -23,7 +23,7 @@ class Spread:
         self.total = torch.zeros_like(weights)
         self.iterates = torch.zeros_like(weights) if with_iterates else None
 
-    def watch(self, results: Results) -> None:
+    def watch(self, results: ClientUpdates) -> None:
         self.squares += torch.linalg.vector_norm(results.vectors, dim=1).double().square().sum()
         if results.classes is None:
             self.total += results.vectors.sum(0)

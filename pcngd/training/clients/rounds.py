@@ -52,7 +52,7 @@ class Planner:
     def __init__(self, clients: Population, job: Job) -> None:
         algorithm: Federated = job.algorithms["algorithm"]
         self.rule: Rule = job.algorithms["local_rule"]
-        self.options: ClientOptions = job.family
+        self.options: ClientOptions = job.family_options
         self.clients = clients
         self.local_epochs = algorithm.local_epochs(self.options.values())
         self.batches = ClientBatches(

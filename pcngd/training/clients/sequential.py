@@ -12,12 +12,12 @@ from pcngd.data.loaders import batch_of
 from pcngd.gradients.batch import BatchGradients
 from pcngd.gradients.gradient import Gradient
 from pcngd.gradients.matrix import GradientMatrix
-from pcngd.gradients.weighting import Weighting, unit_length
+from pcngd.gradients.weighting import Weighting, inverse_norms
 from pcngd.training.clients.batches import PADDING
 from pcngd.training.clients.cohort import Cohort
 from pcngd.training.clients.population import Population
 from pcngd.training.clients.weights import Flat, changing_buffers
-from pcngd.training.clients.work import Results, RoundConfig, Task
+from pcngd.training.clients.work import ClientUpdates, RoundConfig, Task
 from pcngd.training.optimiser import within_range
 from pcngd.training.trainer import Trainer
 
@@ -35,7 +35,7 @@ class KeptGradients(BatchGradients):
         return self.matrix().weighted_sum(torch.full_like(self.matrix().norms, weight))
 
     def normalised_sum(self) -> Gradient:
-        return self.matrix().weighted_sum(unit_length(self.matrix().norms))
+        return self.matrix().weighted_sum(inverse_norms(self.matrix().norms))
 
     def weighted_sum(self, weighting: Weighting) -> Gradient:
         return self.matrix().weighted_sum(self.weights_of_rows(weighting, self.matrix()))
@@ -49,15 +49,15 @@ class Sequential:
         self.algorithm = algorithm
         self.rule = rule
         self.population = population
-        self.method = replace(trainer.method, rank=0, processes=1)
+        self.gradient_setup = replace(trainer.gradient_setup, rank=0, processes=1)
         if trainer.anatomy.couples_examples or trainer.anatomy.has_dropout:  # cutting a batch would change its result
-            self.method = replace(self.method, max_rows=None)
+            self.gradient_setup = replace(self.gradient_setup, max_rows=None)
         self.weights = Flat(trainer.parameters, trainer.parameters[0])
         self.buffers = Flat(changing_buffers(trainer.model, floating=True), trainer.parameters[0])
         self.counters = changing_buffers(trainer.model, floating=False)
         self.decay = within_range(trainer.options.weight_decay, trainer.machine.dtype)
 
-    def train(self, tasks: Sequence[Task], config: RoundConfig) -> Iterator[Results]:
+    def train(self, tasks: Sequence[Task], config: RoundConfig) -> Iterator[ClientUpdates]:
         """Leaves the network as it was."""
         changing = [*self.trainer.parameters, *self.buffers.tensors, *self.counters]
         before = [tensor.detach().clone() for tensor in changing]
@@ -68,13 +68,13 @@ class Sequential:
                 torch._foreach_copy_(changing, before)
             yield results
 
-    def _train(self, task: Task, config: RoundConfig) -> Results:
+    def _train(self, task: Task, config: RoundConfig) -> ClientUpdates:
         trainer = self.trainer
         split = trainer.splits["train"]
         sends_classes = self.algorithm.sends_class_gradients
         counts = torch.from_numpy(self.population.counts[task.client]).to(trainer.machine.device)
         client_rows = self.population.rows[task.client]
-        rule = trainer.started(self.rule, counts, lambda: batch_of(split, client_rows), self.method)
+        rule = trainer.started(self.rule, counts, lambda: batch_of(split, client_rows), self.gradient_setup)
         stacks = [parameter.detach()[None] for parameter in trainer.parameters]
         cohort = Cohort(self.algorithm, [task], config, self.weights, stacks)
         class_sums = None
@@ -83,7 +83,7 @@ class Sequential:
             key = (config.round, task.key, step)
             trainer.seed_dropout(*key)
             batch = trainer.augmented(batch_of(split, rows[rows != PADDING]), *key)
-            gradients = (KeptGradients if sends_classes else BatchGradients)(trainer.model, batch, self.method)
+            gradients = (KeptGradients if sends_classes else BatchGradients)(trainer.model, batch, self.gradient_setup)
             if sends_classes:
                 with trainer.machine.autocast():
                     of_batch = gradients.matrix().rows
@@ -95,4 +95,4 @@ class Sequential:
         if class_sums is None:
             return cohort.results(buffers)
         classes = split.classes_among(task.examples())
-        return Results([task.client] * len(classes), class_sums[classes], buffers, classes)
+        return ClientUpdates([task.client] * len(classes), class_sums[classes], buffers, classes)

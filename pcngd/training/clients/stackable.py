@@ -33,7 +33,7 @@ class Chain:
     most_clients: int  # in a stack
 
 
-def stackable(trainer: Trainer[Any], algorithm: Federated, rule: Rule, family: ClientOptions) -> Chain | None:
+def stackable(trainer: Trainer[Any], algorithm: Federated, rule: Rule, client_options: ClientOptions) -> Chain | None:
     """None where the clients must train one at a time."""
     options = trainer.options
     if options.engine != "auto" or options.augment != "none" or trainer.machine.precision == "bf16":
@@ -42,7 +42,7 @@ def stackable(trainer: Trainer[Any], algorithm: Federated, rule: Rule, family: C
     if chain is None or rule.needs() is Needs.ALL_GROUPS:
         return None
     needs_norms = rule.needs() is Needs.OWN_NORM
-    max_rows = trainer.method.max_rows or 1
+    max_rows = trainer.gradient_setup.max_rows or 1
     largest_batch = len(trainer.splits["train"]) if rule.batches is whole_set else options.BS
 
     if chain.trunk:  # which gives no class's own gradient
@@ -51,8 +51,8 @@ def stackable(trainer: Trainer[Any], algorithm: Federated, rule: Rule, family: C
     elif needs_norms and (rule.batches is whole_set or options.BS > LARGEST_NORMALISED_BATCH):
         return None
     elif algorithm.sends_class_gradients:  # all that a round passes through the layers is kept until its end
-        is_open_ended = algorithm.local_epochs(family.values()) or family.sync_steps
-        if is_open_ended or (family.local_steps or 1) * largest_batch > max_rows:
+        is_open_ended = algorithm.local_epochs(client_options.values()) or client_options.sync_steps
+        if is_open_ended or (client_options.local_steps or 1) * largest_batch > max_rows:
             return None
     return chain
 

@@ -16,7 +16,7 @@ from pcngd.training.clients.cohort import Cohort
 from pcngd.training.clients.sequential import Sequential
 from pcngd.training.clients.stackable import Chain
 from pcngd.training.clients.stacked_layers import Dense, Head, Trunk
-from pcngd.training.clients.work import Results, RoundConfig, Task
+from pcngd.training.clients.work import ClientUpdates, RoundConfig, Task
 
 # A class's ‖Σ g_i‖² has lost too many digits where it is below this share of Σ ‖g_i‖².
 CANCELLED = 1e-2
@@ -35,14 +35,14 @@ class Stacked:
         self.one_by_one = one_by_one
         self.trainer = one_by_one.trainer
         self.layout = one_by_one.weights
-        self.loss = self.trainer.method.loss
+        self.loss = self.trainer.gradient_setup.loss
         self.formula = one_by_one.rule.weights
         self.needs_norms = one_by_one.rule.needs() is Needs.OWN_NORM
         self.sends_classes = one_by_one.algorithm.sends_class_gradients
         # Such a formula keeps no state, and batches with the same class sizes recur throughout a run.
         self._class_weights = lru_cache(maxsize=2**14)(self._class_weights_by_sizes)
 
-    def train(self, tasks: Sequence[Task], config: RoundConfig) -> Iterator[Results]:
+    def train(self, tasks: Sequence[Task], config: RoundConfig) -> Iterator[ClientUpdates]:
         stack: list[Task] = []
         for task in sorted(tasks, key=lambda task: task.batches.shape[1], reverse=True):
             if stack and not self._has_room(stack, task):
@@ -57,11 +57,11 @@ class Stacked:
         steps, widest = stack[0].batches.shape
         is_alike = widest <= 2 * max(task.batches.shape[1], 2 if self.chain.trunk else 16)
         rows_held = widest * steps if self.sends_classes else widest
-        most_rows = self.trainer.method.max_rows or 1
+        most_rows = self.trainer.gradient_setup.max_rows or 1
         return is_alike and len(stack) < min(self.chain.most_clients, most_rows // rows_held)
 
     @torch.no_grad()
-    def _train(self, tasks: list[Task], config: RoundConfig) -> Iterator[Results]:
+    def _train(self, tasks: list[Task], config: RoundConfig) -> Iterator[ClientUpdates]:
         tasks = sorted(tasks, key=lambda task: len(task.batches), reverse=True)
         split = self.trainer.splits["train"]
         rows = _padded_rows(tasks)

@@ -59,9 +59,9 @@ class ClientTrainer(Trainer[Round]):
     state_is_spread = True  # each process has its own clients' error feedback
 
     def __init__(self, job: Job) -> None:
-        self.family: ClientOptions = job.family
-        self.is_private = self.family.is_private()
-        self.clients = Population(job.data, self.family, job.data_seed, job.machine)
+        self.client_options: ClientOptions = job.family_options
+        self.is_private = self.client_options.is_private()
+        self.clients = Population(job.data, self.client_options, job.data_seed, job.machine)
         super().__init__(job, self.clients.rows_here(job.data) if job.machine.processes > 1 else None)
         for split in self.splits.values():
             split.release_source()
@@ -79,26 +79,32 @@ class ClientTrainer(Trainer[Round]):
         self.buffers = Flat(changing_buffers(self.model, floating=True), self.parameters[0])
         self.buffer_bytes = self.buffers.read().nbytes
         weights = self.weights.read()
-        self.uplink = Channel(self.family.compress, weights)
-        self.downlink = Downlink(Channel(self.family.compress_down, weights), len(self.clients.names), self.machine)
+        self.uplink = Channel(self.client_options.compress, weights)
+        self.downlink = Downlink(
+            Channel(self.client_options.compress_down, weights), len(self.clients.names), self.machine
+        )
 
         # What only some runs have.
         self.states: ClientStates | None = None
         self.average: IterateAverage | None = None
         self.accountant: privacy.Accountant | None = None
         if self.algorithm.has_client_state:
-            self.states = ClientStates(self.family, self.clients.sizes, weights, self.machine)
-        if self.family.average_iterates:
+            self.states = ClientStates(self.client_options, self.clients.sizes, weights, self.machine)
+        if self.client_options.average_iterates:
             self.average = IterateAverage(weights, self.options.horizon or 1)
         self._check_network_and_rule()
         self._check_memory()
         if self.is_private:
-            privacy.check_inputs_and_classes_are_public(self.data, self.clients, self.family.named_classes)
-            privacy.check_loss_ignores_counts(self.method.loss, self.options.loss, len(self.data.names), weights)
-            self.accountant = privacy.Accountant(self.family.participation, self.family.noise, self.family.delta)
+            privacy.check_inputs_and_classes_are_public(self.data, self.clients, self.client_options.named_classes)
+            privacy.check_loss_ignores_counts(
+                self.gradient_setup.loss, self.options.loss, len(self.data.names), weights
+            )
+            self.accountant = privacy.Accountant(
+                self.client_options.participation, self.client_options.noise, self.client_options.delta
+            )
 
         one_by_one = Sequential(self, self.algorithm, self.local_rule, self.clients)
-        chain = stackable(self, self.algorithm, self.local_rule, self.family)
+        chain = stackable(self, self.algorithm, self.local_rule, self.client_options)
         self.workers = Stacked(chain, one_by_one) if chain else one_by_one
         server_options = self.options
         if not self.algorithm.sends_class_gradients:  # the clients' changes already hold the weight decay
@@ -138,7 +144,7 @@ class ClientTrainer(Trainer[Round]):
         self._spread.add_up_over_processes(self.machine)
         if not self.is_private:  # there, an update that is not finite counts as 0
             self.note_finite(self._spread.squares.isfinite())
-        if self.family.noise:
+        if self.client_options.noise:
             self._add_noise(self._totals.vectors)
 
         if self.algorithm.sends_class_gradients:
@@ -158,7 +164,7 @@ class ClientTrainer(Trainer[Round]):
                 self.states.publish(self._key(seeds.STATE_DOWN))
 
         common = self._config.start
-        if has_answers or self.family.noise:  # without its noise, a round would tell that nobody answered
+        if has_answers or self.client_options.noise:  # without its noise, a round would tell that nobody answered
             if self.average:  # the network shows the mean of the iterates, and the server steps from `common`
                 self.weights.write(common)
             self.optimiser.step(direction, self.rate())
@@ -174,7 +180,7 @@ class ClientTrainer(Trainer[Round]):
         steps = list(planned.steps)
         if self.planner.local_epochs:  # the whole round is one step of the schedule
             steps *= max((len(task.batches) for task in planned.tasks), default=1)
-        rate = self.family.local_lr or self.options.LR
+        rate = self.client_options.local_lr or self.options.LR
         rates = [within_range(rate * self.schedule(step), self.machine.dtype) for step in steps]
         if self.average:
             iterate_weights = self.average.weights_of(planned.steps)
@@ -189,8 +195,8 @@ class ClientTrainer(Trainer[Round]):
             vectors = results.vectors
             if self.is_private:  # clipping would pass NaN on
                 vectors = vectors.nan_to_num(nan=0, posinf=0, neginf=0)
-            if self.family.clip:
-                vectors = privacy.clipped(vectors, results.clients, self.family.clip)
+            if self.client_options.clip:
+                vectors = privacy.clipped(vectors, results.clients, self.client_options.clip)
             senders = list(zip(results.clients, results.classes or [0] * len(vectors), strict=True))
             messages = self.uplink.send(vectors, senders, self._key(seeds.UPLINK))
             state_messages = messages.new_zeros(0)
@@ -200,17 +206,17 @@ class ClientTrainer(Trainer[Round]):
             yield Upload(results.clients, labels, messages, results.buffers, state_messages)
 
     def _add_noise(self, total: Tensor) -> None:
-        assert self.family.clip
+        assert self.client_options.clip
         if self.is_private:
             noise = privacy.secret_noise(total)
         else:
             noise = privacy.seeded_noise(total, seeds.derived_seed(*self._key(seeds.NOISE)))
-        total.add_(noise, alpha=self.family.noise * self.family.clip * self.planner.share_under_noise)
+        total.add_(noise, alpha=self.client_options.noise * self.client_options.clip * self.planner.share_under_noise)
 
     def _class_sums_and_sizes(self) -> tuple[Tensor, Tensor]:
         """Each class's gradient summed over the clients, and the examples behind it."""
         means = self._totals.vectors
-        if self.family.noise:  # the noise hides who answered, and with which classes
+        if self.client_options.noise:  # the noise hides who answered, and with which classes
             return means.div_(self.planner.share_under_noise), torch.ones(len(means), dtype=torch.int64)
         sizes = np.zeros(len(means), np.int64)
         for task in self._round.tasks:
@@ -245,9 +251,9 @@ class ClientTrainer(Trainer[Round]):
         with evaluating(self.model), self.machine.autocast():
             for place in np.flatnonzero(self.clients.is_here[clients]):
                 rows = torch.from_numpy(self.clients.rows[clients[place]]).to(self.machine.device)
-                for chunk in rows.split(self.method.max_rows or 1):
+                for chunk in rows.split(self.gradient_setup.max_rows or 1):
                     inputs, targets = self.splits["train"].take(chunk)
-                    totals[place] += self.method.loss(self.model(inputs), targets).sum()
+                    totals[place] += self.gradient_setup.loss(self.model(inputs), targets).sum()
         self.machine.all_reduce(totals)
         means: np.ndarray = totals.cpu().numpy() / self.clients.sizes[clients]
         return means
@@ -291,7 +297,7 @@ class ClientTrainer(Trainer[Round]):
             "clients/selected": self.tally.selected,
             "clients/answered": self.tally.answered,
             "clients/drift": self.tally.drift,
-            **client_measures(self.clients, self.data, correct, are_in_the_data(self.data, self.family)),
+            **client_measures(self.clients, self.data, correct, are_in_the_data(self.data, self.client_options)),
             **super().own_measures(correct),
         }
         if self.accountant:
@@ -321,7 +327,7 @@ class ClientTrainer(Trainer[Round]):
     # Refusals.
 
     def _check_network_and_rule(self) -> None:
-        if self.family.noise and self.buffers.tensors:
+        if self.client_options.noise and self.buffers.tensors:
             raise BadInput(
                 f"{self.network_name} has statistics (BatchNorm?) that --noise would not hide; use GroupNorm."
             )

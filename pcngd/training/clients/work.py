@@ -35,7 +35,7 @@ class RoundConfig:
 
 
 @dataclass(frozen=True)
-class Results:
+class ClientUpdates:
     """Of one client or several. A vector is a client's change of the weights, or its gradient sum for one class."""
 
     clients: list[int]  # of each vector
