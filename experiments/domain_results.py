@@ -12,7 +12,7 @@ from experiments.pages import SCORES, all_runs, mean_and_error, print_tables, re
 from pcngd.report.figures.looks import nth_look
 from pcngd.report.statistics import paired
 
-RULES = ["ERM", "IRM", "VREx", "GroupDRO", "CORAL", "DANN", "Mixup", "PCNSGD+O"]
+RULES = ["ERM", "IRM", "VREx", "GroupDRO", "CORAL", "DANN", "Mixup"]
 WAYS = {"validation": "training domains", "leave_one_out": "leaving out one", "oracle": "test domains (oracle)"}
 RULE_OPTIONS = ["irm_weight", "vrex_weight", "dro_rate", "coral_weight", "dann_weight", "mixup_alpha"]
 CONTEST_SCORES = r"_best$|^(validation|leave_one_out|oracle)_(mean|score)|^chosen_(step|test_accuracy)"
