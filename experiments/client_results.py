@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import pcngd
 from benchmarks.tables import markdown
-from experiments.pages import SCORES, all_runs, best_runs, gain, mean_and_error, print_tables, store
+from experiments.pages import SCORES, all_runs, best_runs, gain, mean_and_error, print_tables, replace_scores
 
 EPSILON = 0.005  # how near to its optimum the objective on w8a must come
 RUN = ["LR", "replica", "state"]
@@ -22,7 +22,7 @@ FEDAVG += ["last_valid_accuracy", "last_accuracy"]
 def collect(results: Path) -> None:
     """From the studies that have a folder there."""
     if (results / "skewed_clients").exists():
-        store("skewed_clients", best_runs(results / "skewed_clients").reindex(columns=SKEWED))
+        replace_scores("skewed_clients", best_runs(results / "skewed_clients").reindex(columns=SKEWED), "method")
     if (results / "fedavg").exists():
         all_runs(results / "fedavg")[FEDAVG].to_csv(SCORES / "fedavg.csv", index=False)
     if (results / "local_sgd").exists():  # the report has no column for a study's own measure

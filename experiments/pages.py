@@ -1,6 +1,7 @@
 """What the scripts behind the results pages share."""
 
 import argparse
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pcngd.report.statistics import estimate, paired
 from pcngd.report.tables import runs_table
 
 SCORES = Path(__file__).parent / "scores"
+NEAR_BEST = ["near_best_lr_low", "near_best_lr_high"]
 # Draws on a figure and returns its table; the file's name; its size in inches.
 Illustrated = tuple[Callable[[Figure], str], str, tuple[float, float]]
 
@@ -22,13 +24,30 @@ def all_runs(folder: Path) -> pd.DataFrame:
     return runs_table(load(folder))
 
 
-def best_runs(folder: Path) -> pd.DataFrame:
+def best_runs(folder: Path, threshold: float | None = None) -> pd.DataFrame:
     """The replicas of each method's best setting. The scores after logit adjustment are those of `shifted_LR`."""
-    runs = all_runs(folder)
+    results = load(folder, threshold)
+    runs = runs_table(results)
     adjusted = list(runs.filter(regex="^(chosen|last)_shifted_"))
     shifted = runs.loc[runs["best_shifted"] == 1, ["problem", "method", "replica", "LR", *adjusted]]
     plain = runs[runs["best"] == 1].drop(columns=adjusted)
-    return plain.merge(shifted.rename(columns={"LR": "shifted_LR"}), how="left", on=["problem", "method", "replica"])
+    best = plain.merge(shifted.rename(columns={"LR": "shifted_LR"}), how="left", on=["problem", "method", "replica"])
+    ranges = [
+        (problem.name, method.name, *method.rates_near_best)
+        for problem in results.problems
+        for method in problem.methods
+    ]
+    return best.merge(pd.DataFrame(ranges, columns=["problem", "method", *NEAR_BEST]), on=["problem", "method"])
+
+
+def rates_near_best(runs: pd.DataFrame) -> str:
+    """Of one method's rows of `best_runs`."""
+    low, high = runs[NEAR_BEST].iloc[0]
+    return f"{low:g}" if low == high else f"{low:g} to {high:g}"
+
+
+def count_or_never(steps: float) -> str:
+    return f"{steps:,.0f}" if math.isfinite(steps) else "never"
 
 
 def mean_and_error(shares: Iterable[float]) -> str:

@@ -3,8 +3,14 @@
 import os
 import subprocess
 
+import numpy as np
 import pytest
 import runs
+import torch
+from torch.nn import functional as F
+
+from benchmarks import small_cifar
+from pcngd.data.source import Examples, Source
 
 
 @pytest.fixture
@@ -41,7 +47,7 @@ def test_a_set_up_runs_only_the_rules_that_are_asked_for(study, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["set-ups/automobile-truck", "set-ups/animals-vehicles", "skewed_clients", "match", "variants"]
+    "name", ["set-ups/automobile-truck", "whole-set", "own-data", "skewed_clients", "match", "variants"]
 )
 def test_a_comparison_searches_every_rate_from_a_known_one(study, name):
     rates = study(name, "Data", "--dry-run").stdout.split()[1::3]
@@ -52,3 +58,14 @@ def test_a_comparison_searches_every_rate_from_a_known_one(study, name):
 def test_the_papers_picture_has_its_four_rules(study, size):
     done = study("paper", "Data", size, "--dry-run")
     assert done.returncode == 0 and set(done.stdout.split()[2::3]) == {"GD", "PCNGD", "SGD", "PCNSGD+O"}
+
+
+def test_a_small_copy_of_cifar_holds_the_means_of_squares_under_the_superclasses_names(tmp_path, monkeypatch):
+    images = np.random.default_rng(0).integers(0, 256, (3, 3, 32, 32), dtype=np.uint8)
+    examples = Examples.of(images, np.array([2, 0, 1]))
+    source = Source(["apple", "bee", "pear"], examples, examples, superclasses={"fruit": [0, 2], "insects": [1]})
+    monkeypatch.setitem(small_cifar.READERS, "superclasses", lambda options: source)
+    small_cifar.save(tmp_path, "superclasses", 8, tmp_path / "small.npz", test_images=2)
+    saved = np.load(tmp_path / "small.npz")
+    assert np.array_equal(saved["x_train"], F.avg_pool2d(torch.from_numpy(images).double(), 4).floor())
+    assert (saved["y_train"].tolist(), saved["y_test"].tolist()) == (["fruit", "fruit", "insects"], ["fruit", "fruit"])

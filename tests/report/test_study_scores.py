@@ -6,7 +6,7 @@ from report.test_fair_comparison import add, shifted
 from report.test_selection import no_validation
 from synthetic_runs import write_client_run, write_domain_run, write_run, write_search
 
-from experiments import class_results, client_results, domain_results, pages
+from experiments import class_results, client_results, domain_results, pages, rule_results
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def scores(tmp_path, monkeypatch):
 
 
 def test_repeating_one_rule_replaces_its_scores_and_leaves_the_others_in_place(tmp_path, scores):
-    stored = pd.DataFrame({"algorithm": ["SGD", "PCNSGD", "PCNSGD+O"], "chosen_macro_recall": [0.1, 0.2, 0.3]})
+    stored = pd.DataFrame({"method": ["SGD", "PCNSGD", "PCNSGD+O"], "chosen_macro_recall": [0.1, 0.2, 0.3]})
     pages.store("ten-classes", stored)
     write_run(tmp_path / "ten-classes", algorithm="PCNSGD", LR=0.1, valid=0.8, test=0.75, edit=shifted(0.7))
     add(tmp_path / "ten-classes", [1], 0.6, algorithm="PCNSGD", LR=0.3, edit=shifted(0.85))
@@ -27,9 +27,10 @@ def test_repeating_one_rule_replaces_its_scores_and_leaves_the_others_in_place(t
     assert found["chosen_macro_recall"].tolist() == [0.1, 0.75, 0.3]
     columns = ["LR", "chosen_valid_macro_recall", "shifted_LR", "chosen_shifted_macro_recall"]
     assert found.loc[1, columns].tolist() == [0.1, 0.8, 0.3, 0.85]
+    assert found.loc[1, pages.NEAR_BEST].tolist() == [0.1, 0.1]
 
 
-def test_the_match_keeps_the_validation_score_of_the_winning_trial_and_a_variant_its_first_rule(tmp_path, scores):
+def test_the_match_keeps_the_validation_score_of_the_winning_trial(tmp_path, scores):
     def final(rows):
         shifted(0.7)(rows)
         no_validation(rows)
@@ -38,11 +39,21 @@ def test_the_match_keeps_the_validation_score_of_the_winning_trial_and_a_variant
     held_out = {"valid_from": "train", "own_config": {"data_fingerprint": "other"}}
     trials = {rate: write_run(root, LR=rate, valid=0.9 - rate, **held_out) for rate in (0.1, 0.3)}
     write_search(root, trials, 0.1, [write_run(root, LR=0.1, test=0.6, valid_from="none", edit=final)])
-    write_run(tmp_path / "variants", algorithm="PCNSGD+O", first_rule="SGD", first_steps=5, valid=0.7, test=0.6)
     class_results.collect(tmp_path)
     last = scores("match").iloc[-1]
     assert last[["step", "valid_macro", "macro", "shifted_worst"]].tolist() == [100, 0.8, 0.6, 0.6]
-    assert scores("variants").loc[0, ["rule", "valid_macro", "test_macro"]].tolist() == ["PCNSGD+O after SGD", 0.7, 0.6]
+
+
+def test_the_best_rule_and_its_logit_adjustment_are_chosen_on_validation_data_and_on_shared_replicas():
+    columns = ["replica", "method", "chosen_valid_macro_recall", "chosen_shifted_valid_macro_recall"]
+    columns += ["chosen_macro_recall", "chosen_shifted_macro_recall"]
+    rows = [
+        [1, "SGD", 0.5, 0.8, 0.1, 0.2],
+        [1, "SGD+O", 0.7, 0.7, 0.9, 0.9],  # the best test scores
+        [2, "SGD+O", 1.0, 1.0, 0.9, 0.9],  # an easy seed that SGD did not have
+    ]
+    name, test_scores = rule_results.best_on_validation(pd.DataFrame(rows, columns=columns).set_index("replica"))
+    assert (name, test_scores.to_dict()) == ("SGD, adjusted", {1: 0.2})
 
 
 def test_studies_on_clients_and_domains_store_validation_scores_beside_test_scores(tmp_path, scores):
