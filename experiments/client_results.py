@@ -41,17 +41,18 @@ def skewed_clients(figure: Figure) -> str:
     lines = []
     for method, replicas in runs.groupby("method", sort=False):
         first = replicas.iloc[0]
-        recalls = [replicas[f"chosen_{key}_recall"] for key in ("macro", "worst", "shifted_macro")]
-        macro, worst, shifted = map(mean_and_error, recalls)
+        recalls = [replicas[f"chosen_{key}_recall"] for key in ("macro", "worst", "shifted_macro", "shifted_worst")]
+        macro, *others = map(mean_and_error, recalls)
         rate = f"{first['LR']:g}" + ("" if math.isnan(first["prox_mu"]) else f", μ {first['prox_mu']:g}")
         lead = "" if method == "FedAvg" else gain(replicas.set_index("replica")["chosen_macro_recall"], plain)
-        lines.append([str(method), rate, macro, lead, worst, shifted, f"{replicas['last_bytes_up'].mean() / 1e6:,.0f}"])
+        lines.append([str(method), rate, macro, lead, *others, f"{replicas['last_bytes_up'].mean() / 1e6:,.0f}"])
         for axes, values in zip(panels, recalls, strict=False):
             axes.plot(100 * values, [method] * len(values), "o", color="C0", alpha=0.7)
     panels[0].invert_yaxis()
     panels[0].set_xlabel("test macro recall, %")
     panels[1].set_xlabel("test recall of the worst class, %")
-    return markdown(["rule", "LR", "macro recall", "gain", "worst class", "adjusted", "MB up"], lines)
+    adjusted = ["adjusted: macro recall", "adjusted: worst class"]
+    return markdown(["rule", "LR", "macro recall", "gain", "worst class", *adjusted, "MB up"], lines)
 
 
 def fedavg() -> str:

@@ -29,6 +29,12 @@ def tempered(groups: Any) -> Tensor:
     return weights
 
 
+def floored(groups: Any) -> Tensor:
+    """As PCNSGD, but a norm counts as at least a tenth of the largest, so that a fitted class stops pushing."""
+    weights: Tensor = 1 / groups.norms.clamp(min=groups.norms.max() / 10).clamp(min=1e-12)
+    return weights
+
+
 def thirds(groups: Any) -> Tensor:
     """The head, the middle and the tail of the classes each get a step of unit length."""
     third = 3 * torch.arange(len(groups.norms), device=groups.norms.device) // len(groups.norms)
@@ -40,5 +46,6 @@ def thirds(groups: Any) -> Tensor:
 for suffix, batches in {"": proportional_with_every_class, "+O": oversampled}.items():
     RULES[f"ClassMomentum{suffix}"] = ClassMomentum(batches)
     RULES[f"Tempered{suffix}"] = Rule(batches, tempered)
+RULES["Floored+O"] = Rule(oversampled, floored)
 RULES["Thirds+O"] = Rule(oversampled, thirds)
 RULES["Bisection-batch+O"] = WithLengths(oversampled, bisection)
