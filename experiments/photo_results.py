@@ -10,7 +10,7 @@ from experiments.pages import SCORES, store
 
 STEP = 100
 HARDEST = "horse"
-RULES = ["SGD+O", "PCNSGD+O"]
+RULES = ["SGD+O", "PCNSGD+O", "Floored+O"]
 COLUMNS = {  # each measure's title and format
     "train/loss": ("training loss", ".2g"),
     "grad/norm": ("norm of the gradient", ".2g"),
