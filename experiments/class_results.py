@@ -1,5 +1,6 @@
 """Prints the tables of docs/results.md and draws its figures, from the scores in experiments/scores."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ def collect(results: Path) -> None:
 
 if __name__ == "__main__":
     illustrated = [(rule_results.set_ups, "set-ups", (6.75, 3.8)), (match_results.match, "match", (6.75, 3.3))]
-    tables = [
+    tables: list[Callable[[], str]] = [
         rule_results.best_against_best,
         rule_results.early_steps,
         rule_results.sensitivity,

@@ -66,7 +66,7 @@ def table(header: list[str], lines_by_study: dict[str, list[list[str]]]) -> str:
 
 
 def scores_table(names: Iterable[str], rival: str = "SGD+O") -> str:
-    lines_by_study = {}
+    lines_by_study: dict[str, list[list[str]]] = {}
     for name, runs in stored(names).items():
         rules = by_rule(runs)
         lines = lines_by_study[name] = []
@@ -101,7 +101,7 @@ def best_against_best() -> str:
 
 
 def early_steps() -> str:
-    lines_by_study = {}
+    lines_by_study: dict[str, list[list[str]]] = {}
     for name, runs in stored(GOALS).items():
         lines = lines_by_study[name] = []
         for rule, replicas in by_rule(runs).items():
