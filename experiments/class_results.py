@@ -15,7 +15,7 @@ def collect(results: Path) -> None:
 
 
 if __name__ == "__main__":
-    illustrated = [(rule_results.set_ups, "set-ups", (6.75, 3.8)), (match_results.match, "match", (6.75, 3.3))]
+    illustrated = [(rule_results.set_ups, "set-ups", (6.75, 5.4)), (match_results.match, "match", (6.75, 3.3))]
     tables: list[Callable[[], str]] = [
         rule_results.best_against_best,
         rule_results.early_steps,
