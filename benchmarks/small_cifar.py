@@ -32,6 +32,11 @@ def save(data_folder: Path, name: str, side: int, path: Path, test_images: int |
         squares = np.asarray(examples.inputs)[:count].reshape(-1, 3, side, square, side, square)
         arrays[f"x_{split}"] = squares.mean(axis=(3, 5), dtype=np.float32).astype(np.uint8)
         arrays[f"y_{split}"] = np.array(names)[examples.labels[:count]]
+    save_arrays(path, arrays)
+
+
+def save_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    """Atomically, since a study takes a file that exists to be whole."""
     content = io.BytesIO()
     np.savez(content, **arrays)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -61,8 +61,6 @@ def match(figure: Figure) -> str:
     lines = []
     for place, (name, title) in enumerate(MATCH.items()):
         rows = curves[curves["row"] == name]
-        if rows.empty:
-            continue
         final = last.loc[name]
         lead = "" if name == MATCH_RIVAL else gain(final["macro"], last["macro"][MATCH_RIVAL])
         line = [title, f"{rows['LR'].iloc[0]:g}", lead]

@@ -3,7 +3,6 @@
 MLP:N on them is the head of --freeze --head-width N, without 130 MB of backbone in each of thousands of run folders.
 """
 
-import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ from typing import Any
 import numpy as np
 
 import CodeBlocks
+from benchmarks.small_cifar import save_arrays
 from pcngd.data.domains import read_domains
 from pcngd.machine import set_up_machine
 from pcngd.networks.pretrained import at_backbone_size, cached_features
-from pcngd.store.files import write_atomically
 
 BACKBONE = "timm:resnet18.a1_in1k"
 
@@ -30,10 +29,7 @@ def save(folder: str, path: str) -> None:
     arrays: dict[str, Any] = {}
     for split, rows in (("train", domain != "sketch"), ("test", domain == "sketch")):
         arrays |= {f"x_{split}": x[rows], f"y_{split}": y[rows], f"domain_{split}": domain[rows]}
-    content = io.BytesIO()
-    np.savez(content, **arrays)
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(Path(path), content.getvalue())
+    save_arrays(Path(path), arrays)
 
 
 if __name__ == "__main__":

@@ -40,12 +40,6 @@ def best_runs(folder: Path, threshold: float | None = None) -> pd.DataFrame:
     return best.merge(pd.DataFrame(ranges, columns=["problem", "method", *NEAR_BEST]), on=["problem", "method"])
 
 
-def rates_near_best(runs: pd.DataFrame) -> str:
-    """Of one method's rows of `best_runs`."""
-    low, high = runs[NEAR_BEST].iloc[0]
-    return f"{low:g}" if low == high else f"{low:g} to {high:g}"
-
-
 def count_or_never(steps: float) -> str:
     return f"{steps:,.0f}" if math.isfinite(steps) else "never"
 

@@ -15,9 +15,9 @@ from experiments.pages import (
     count_or_never,
     gain,
     mean_and_error,
-    rates_near_best,
     replace_scores,
 )
+from pcngd.report.wording import rate_range
 
 TWO_CLASSES = ["horse-deer", "animals-vehicles", "automobile-truck"]
 SET_UPS = [*TWO_CLASSES, "ten-classes", "superclasses", "hundred-classes"]
@@ -32,7 +32,7 @@ RECALLS = {
 }
 STORED = ["method", "LR", "shifted_LR", *NEAR_BEST, "replica", "chosen_step", "recall_drop", "loss_rise", "tau"]
 STORED += [*RECALLS, "chosen_valid_macro_recall", "chosen_valid_worst_recall", "chosen_shifted_valid_macro_recall"]
-# The macro recall whose first step is stored. On the smallest images, no rule reaches the usual goal.
+# The macro recall whose first step is stored. On the smallest images, few runs reach the usual goal.
 GOALS = dict.fromkeys(TWO_CLASSES, 0.7) | {"whole-set": 0.65, "whole-set-rescaled": 0.65}
 BASELINES = ["SGD", "SGD+O"]
 # The prefixes of a run's scores, without and with post-hoc logit adjustment, and what they add to the rule's name.
@@ -115,7 +115,7 @@ def sensitivity() -> str:
     rules = [*BASELINES, "PCNSGD", "PCNSGD+O"]
     lines = []
     for name, runs in stored([*SET_UPS, *OWN_DATA]).items():
-        ranges = {rule: rates_near_best(replicas) for rule, replicas in by_rule(runs).items()}
+        ranges = {rule: rate_range(*replicas[NEAR_BEST].iloc[0]) for rule, replicas in by_rule(runs).items()}
         lines.append([name.removeprefix("own-data-"), *(ranges.get(rule, "") for rule in rules)])
     return markdown(["data", *rules], lines)
 

@@ -47,7 +47,16 @@ def test_a_set_up_runs_only_the_rules_that_are_asked_for(study, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["set-ups/automobile-truck", "whole-set", "own-data", "skewed_clients", "match", "variants"]
+    "name",
+    [
+        "set-ups/automobile-truck",
+        "set-ups/animals-vehicles",
+        "whole-set",
+        "own-data",
+        "skewed_clients",
+        "match",
+        "variants",
+    ],
 )
 def test_a_comparison_searches_every_rate_from_a_known_one(study, name):
     rates = study(name, "Data", "--dry-run").stdout.split()[1::3]

@@ -60,7 +60,10 @@ def of_replicas(count: int, setting: Setting) -> str:
 
 
 def rates_near_best(method: ComparedMethod) -> str:
-    low, high = method.rates_near_best
+    return rate_range(*method.rates_near_best)
+
+
+def rate_range(low: float, high: float) -> str:
     if math.isnan(low):
         return UNDEFINED
     return f"{low:g}" if low == high else f"{low:g} to {high:g}"
